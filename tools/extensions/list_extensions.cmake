@@ -10,7 +10,7 @@ cmake_minimum_required(VERSION 3.26)
 include("${UPSTREAM_DIR}/cmake/utils.cmake")
 
 foreach(command IN ITEMS
-    include project install find_package find_program
+    include project install find_package find_program add_custom_target add_dependencies
     enable_language include_directories find_library override_gpu_arches
     FetchContent_Declare FetchContent_MakeAvailable
     find_python_from_executable append_cmake_prefix_path get_torch_gpu_compiler_flags
