@@ -2,15 +2,18 @@
 # which sources. It runs as a script: every command that would fetch, find or
 # compile something is replaced by one that does nothing.
 #
-#   cmake -DUPSTREAM_DIR=<tree> -DFAMILY=<sm70 or hip> -P list_extensions.cmake
+#   cmake -DUPSTREAM_DIR=<tree> -DFAMILY=<sm70 or hip> -DPython_EXECUTABLE=<python>
+#         -P list_extensions.cmake
 #
-# prints one "-- source <extension> <path>" line for each source.
+# prints one "-- source <extension> <path>" line for each source. Run it in a scratch
+# folder: upstream generates ROCm's attention sources there.
 cmake_minimum_required(VERSION 3.26)
 
 include("${UPSTREAM_DIR}/cmake/utils.cmake")
 
 foreach(command IN ITEMS
     include project install find_package find_program add_custom_target add_dependencies
+    set_property
     enable_language include_directories find_library override_gpu_arches
     FetchContent_Declare FetchContent_MakeAvailable
     find_python_from_executable append_cmake_prefix_path get_torch_gpu_compiler_flags
@@ -25,7 +28,7 @@ function(define_extension_target extension)
   foreach(source IN LISTS ARG_SOURCES)
     message(STATUS "source ${extension} ${source}")
   endforeach()
-  # What follows for HIP is _rocm_C, whose set-up writes into the tree. No wheel has it.
+  # What follows for HIP is _rocm_C, which no wheel has.
   if(FAMILY STREQUAL "hip" AND extension STREQUAL "_moe_C_stable_libtorch")
     set(VLLM_GPU_LANG "" PARENT_SCOPE)
   endif()
@@ -35,6 +38,8 @@ if(FAMILY STREQUAL "hip")
   set(HIP_FOUND TRUE)
   # Upstream compiles the same sources for every chip before gfx942.
   set(VLLM_GPU_ARCHES gfx906)
+  file(GLOB generators "${UPSTREAM_DIR}/csrc/rocm/generate_*.py")
+  file(COPY ${generators} DESTINATION csrc/rocm)
 else()
   set(CUDA_FOUND TRUE)
   set(NVCC_EXECUTABLE nvcc)

@@ -3,7 +3,9 @@
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,17 +33,20 @@ def extension_sources(
     family: Family = SM70,
 ) -> dict[str, list[str]]:
     """What upstream's own CMake would compile, less the `excluded` sources."""
-    listing = subprocess.run(
-        [
-            cmake or _find_cmake(),
-            f"-DUPSTREAM_DIR={upstream_dir.absolute()}",
-            f"-DFAMILY={family.name}",
-            "-P",
-            _SCRIPT,
-        ],
-        capture_output=True,
-        text=True,
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        listing = subprocess.run(
+            [
+                cmake or _find_cmake(),
+                f"-DUPSTREAM_DIR={upstream_dir.absolute()}",
+                f"-DFAMILY={family.name}",
+                f"-DPython_EXECUTABLE={sys.executable}",
+                "-P",
+                _SCRIPT,
+            ],
+            cwd=scratch,
+            capture_output=True,
+            text=True,
+        )
     found = re.findall(r"^-- source (\S+) (.+)$", listing.stdout, re.MULTILINE)
     if listing.returncode or not found:
         raise BuildError(

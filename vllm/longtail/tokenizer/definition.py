@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import orjson
+import msgspec
 from tokenizers import Tokenizer
 
 from . import prompt_tokens
@@ -73,7 +73,7 @@ class Definition:
     @cached_property
     def backend(self) -> Tokenizer:
         try:
-            backend = Tokenizer.from_buffer(orjson.dumps(self.pipeline))
+            backend = Tokenizer.from_buffer(msgspec.json.encode(self.pipeline))
         except BaseException as error:
             if not is_library_failure(error):
                 raise

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import orjson
+import msgspec
 from transformers import AutoTokenizer
 
 from .classes import TokenizerClass, frames_prompts_itself
@@ -116,8 +116,8 @@ def _for_old_releases(changes: Changes, repaired: Repaired) -> Changes:
     # Defaults that belong to a class, or that differ between releases.
     for key in ("padding_side", "model_input_names", "clean_up_tokenization_spaces"):
         config[key] = getattr(repaired.tokenizer, key)
-    is_bpe = "merges" in (orjson.loads(files.get(PIPELINE) or b"{}").get("model") or {})
-    if is_bpe:
+    pipeline = msgspec.json.decode(files.get(PIPELINE) or b"{}")
+    if "merges" in (pipeline.get("model") or {}):
         # transformers 4 would take out the space before punctuation.
         config["clean_up_tokenization_spaces"] = False
         files[PIPELINE] = _with_merges_as_text(files[PIPELINE] or b"")
@@ -127,14 +127,14 @@ def _for_old_releases(changes: Changes, repaired: Repaired) -> Changes:
 
 def _with_merges_as_text(content: bytes) -> bytes:
     """`tokenizers` before 0.20 cannot read a merge that is written as a pair."""
-    pipeline = orjson.loads(content)
+    pipeline = msgspec.json.decode(content)
     merges = [
         merge if isinstance(merge, str) else " ".join(merge)
         for merge in pipeline["model"]["merges"]
     ]
     if all(merge.count(" ") == 1 for merge in merges):
         pipeline["model"]["merges"] = merges
-    return orjson.dumps(pipeline)
+    return msgspec.json.encode(pipeline)
 
 
 def _copy(folder: Folder, changes: Changes, target: Path) -> None:

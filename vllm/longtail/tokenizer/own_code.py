@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-import orjson
+import msgspec
 from tokenizers import Tokenizer
 
 from .classes import Classes, usual_class_name
@@ -65,7 +65,7 @@ def _held_to_pipeline(repaired: Repaired) -> Repaired:
     )
     inherited = class_pipeline(parent, definition.settings, {})
     if inherited and splitting_of(backend) == splitting_of(
-        Tokenizer.from_buffer(orjson.dumps(inherited))
+        Tokenizer.from_buffer(msgspec.json.encode(inherited))
     ):
         adopt_pipeline(tokenizer, definition)
         if not any(pipeline_differences(tokenizer, definition)):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import orjson
+import msgspec
 from transformers.models.auto import tokenization_auto
 
 from .chat_template import empty_template_files
@@ -44,7 +44,7 @@ def rewritten_files(definition: Definition, cls: TokenizerClass | None) -> Chang
     files |= dict.fromkeys((SPECIAL_TOKENS, ADDED_TOKENS))
     files |= dict.fromkeys(empty_template_files(definition.folder))
     if definition.source.pipeline:
-        files[PIPELINE] = orjson.dumps(definition.pipeline)
+        files[PIPELINE] = msgspec.json.encode(definition.pipeline)
     files[CONFIG] = as_json(_config(definition, cls))
     templates = definition.templates
     if (
