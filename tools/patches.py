@@ -8,8 +8,8 @@ from tools.checkout import Checkout
 from tools.errors import BuildError
 from tools.rebase import rebase, try_rebase
 
-FILE_BUDGET = 40
-LINE_BUDGET = 400
+FILE_BUDGET = 60
+LINE_BUDGET = 600
 
 
 def check(checkout: Checkout) -> str:

@@ -11,8 +11,8 @@ from tools.requirement_files import read_requirements
 # makes pip fail on them, instead of installing a torch that cannot use the card.
 TORCH_BUILDS = {
     "torch": "2.14.0+cu126",
-    "torchaudio": "2.11.0+cu126",
-    "torchvision": "0.29.1+cu126",
+    "torchaudio": "2.11.1+cu126",
+    "torchvision": "0.29.2+cu126",
 }
 KEPT = frozenset({"fastsafetensors", "instanttensor", "numba", "nvtx"})
 DROPPED = {
