@@ -46,6 +46,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def link(path: Path, destination: Path) -> None:
+    """Make `path` a link to `destination`, leaving it alone if it is one already."""
+    if not path.is_symlink() or path.readlink() != destination:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(path)
+        path.symlink_to(destination)
+
+
 def create_once(path: Path, create: Callable[[Path], object]) -> Path:
     """Return `path`, first letting `create` make it under a temporary name.
 

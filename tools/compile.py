@@ -11,7 +11,7 @@ import cmake
 import ninja
 
 from tools import toolchain
-from tools.cache import remove
+from tools.cache import link, remove
 from tools.checkout import Checkout
 from tools.commands import announce, run
 from tools.libtorch import Torch
@@ -25,6 +25,7 @@ _NINJA = Path(ninja.BIN_DIR, "ninja")
 class CMakeProject:
     source: Path
     folder: Path
+    compiler: str
     arguments: Sequence[str]
     # Whatever else makes every object stale when it changes.
     inputs: Sequence[str] = ()
@@ -40,9 +41,9 @@ class CMakeProject:
         }
         configure = self._configure_command()
         stamp = self.folder / "configured.json"
-        settings = json.dumps([*configure, *self.inputs, toolchain.cxx_compiler()])
+        settings = json.dumps([*configure, *self.inputs])
         if not stamp.exists() or stamp.read_text() != settings:
-            toolchain.check_host_tools()
+            toolchain.check_host_tools(self.compiler)
             remove(self.folder)
             failure = "CMake could not configure the build. Its message is above."
             run(configure, env=env, quiet=True, failure=failure)
@@ -73,6 +74,7 @@ class CMakeProject:
             "-GNinja",
             "-DCMAKE_BUILD_TYPE=Release",
             f"-DCMAKE_MAKE_PROGRAM={_NINJA}",
+            f"-DCMAKE_CXX_COMPILER={self.compiler}",
             f"-DCMAKE_CXX_COMPILER_LAUNCHER={ccache}",
             f"-DCMAKE_CUDA_COMPILER_LAUNCHER={ccache}",
             *self.arguments,
@@ -90,6 +92,7 @@ def compile_target(checkout: Checkout, target: Target, torch: Torch) -> CMakePro
     project = CMakeProject(
         checkout.root,
         folder / "cmake",
+        toolchain.cxx_compiler_for(target.arch),
         [
             f"-DLONGTAIL_TARGET={target.name}",
             f"-DLONGTAIL_ARCH={target.arch}",
@@ -109,11 +112,3 @@ def _python() -> Path:
     """One name for a venv's interpreter, so that `python3` does not reconfigure."""
     in_venv = sys.prefix != sys.base_prefix
     return Path(sys.prefix, "bin", "python") if in_venv else Path(sys.executable)
-
-
-def link(path: Path, destination: Path) -> None:
-    """Make `path` a link to `destination`, leaving it alone if it is one already."""
-    if not path.is_symlink() or path.readlink() != destination:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(path)
-        path.symlink_to(destination)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from tools import toolchain
 from tools.bootstrap import pip_install
 from tools.errors import BuildError
 from tools.hip.requirements import held_back, vendor_pins
@@ -81,6 +82,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=_PARTS)
     parts = parser.parse_args().parts
     package = prepare()
+    toolchain.link_missing_programs(_VENV / "bin")
     for part in parts:
         _PARTS[part](package)
 

@@ -9,10 +9,10 @@ from packaging.version import Version
 
 from tools import cuda, series
 from tools.binaries.elf import is_elf
-from tools.cache import locked, remove
+from tools.cache import link, locked, remove
 from tools.checkout import Checkout
 from tools.commands import announce
-from tools.compile import compile_target, link
+from tools.compile import compile_target
 from tools.errors import BuildError
 from tools.git import Git
 from tools.libtorch import Torch

@@ -13,6 +13,7 @@ from tools.kernels import build
 from tools.kernels.executor import Order
 from tools.sm70.build import cutlass_headers
 from tools.sm70.toolkit import find_toolkit
+from tools.toolchain import cxx_compiler
 
 pytestmark = pytest.mark.no_card
 
@@ -30,7 +31,8 @@ def programs(cute_headers):
     cuda_headers = next(find_toolkit().root.glob("**/cuda_runtime_api.h")).parent
     arguments = [f"-DCUTE_INCLUDE_DIRS={cute_headers};{cuda_headers}"]
     folder = build.OUTPUT / "arch-tests"
-    CMakeProject(NATIVE, folder, [*arguments, *boost.cmake_arguments()]).build()
+    arguments += boost.cmake_arguments()
+    CMakeProject(NATIVE, folder, cxx_compiler(), arguments).build()
     return folder
 
 
@@ -112,7 +114,8 @@ def test_the_cards_mma_is_cutes_instruction(cute_headers, tmp_path):
     flags = ["-std=c++20", "-arch=sm_70", "-cubin", "-DLONGTAIL_ARCH_SM70"]
     includes = [f"-I{build.SOURCE}", f"-I{cute_headers}"]
     source = NATIVE / "cute_instruction.cu"
-    subprocess.run([toolkit.nvcc, *flags, *includes, source, "-o", cubin], check=True)
+    command = [*toolkit.command(), *flags, *includes, source, "-o", cubin]
+    subprocess.run(command, check=True)
     code = {
         each.name: each.instructions for each in disassemble(cubin, toolkit.cuobjdump)
     }

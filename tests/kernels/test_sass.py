@@ -36,7 +36,7 @@ def test_tensor_cores_and_no_spills():
 
 def test_the_check_finds_each_fault(tmp_path):
     (tmp_path / "faulty.cu").write_text(FAULTY_KERNELS)
-    command = [find_toolkit().nvcc, "-arch=sm_70", "-cubin", "faulty.cu"]
+    command = [*find_toolkit().command(), "-arch=sm_70", "-cubin", "faulty.cu"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert set(check_library(tmp_path / "faulty.cubin")) == {
         "there is no decode_merge_splits kernel",

@@ -8,6 +8,7 @@ from tools.sm70 import exclusions
 from tools.sm70.ops import read_ops
 from tools.sm70.sources import extension_sources
 from tools.sm70.toolkit import find_toolkit
+from tools.toolchain import cxx_compiler
 
 
 @pytest.fixture(scope="session")
@@ -37,8 +38,8 @@ def build_library(tmp_path_factory, toolkit):
         runtime = f"-L{toolkit.library('libcudart.so').parent}"
         compiler = {
             ".c": ["cc", "-fPIC"],
-            ".cpp": ["c++", "-fPIC", "-std=c++20"],
-            ".cu": [toolkit.nvcc, "-Xcompiler=-fPIC", "-cudart=shared", runtime],
+            ".cpp": [cxx_compiler(), "-fPIC", "-std=c++20"],
+            ".cu": [*toolkit.command(), "-Xcompiler=-fPIC", "-cudart=shared", runtime],
         }[source.suffix]
         subprocess.run(
             [*compiler, "-shared", source, "-o", library, *flags], check=True

@@ -7,6 +7,7 @@ import pytest
 from tools.bootstrap import pip_install
 from tools.compile import CMakeProject
 from tools.errors import BuildError
+from tools.toolchain import cxx_compiler
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.26)
@@ -25,7 +26,7 @@ def test_compile_follows_sources_and_settings(tmp_path):
     source.write_text("int main() { return BASE + 1; }")
 
     def answer(base):
-        CMakeProject(tmp_path, program.parent, [f"-DBASE={base}"]).build()
+        CMakeProject(tmp_path, program.parent, cxx_compiler(), [f"-DBASE={base}"]).build()
         return subprocess.run(program).returncode
 
     assert answer(10) == 11

@@ -109,7 +109,7 @@ def test_unknown_target_gives_one_message():
 def test_missing_or_old_compiler_names_the_remedy(monkeypatch, compiler, complaint):
     monkeypatch.setenv("CXX", compiler)
     with pytest.raises(BuildError, match=complaint):
-        toolchain.check_host_tools()
+        toolchain.check_host_tools(toolchain.cxx_compiler())
 
 
 @pytest.mark.parametrize("jobs", ["0", "-1", "many"])

@@ -1,6 +1,5 @@
 """Read the torch ops that upstream declares and implements, without compiling."""
 
-import os
 import re
 import subprocess
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from tools.errors import BuildError
 from tools.extensions.family import SM70, Family
+from tools.toolchain import system_cxx_compiler
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _REGISTRATION = re.compile(
@@ -65,7 +65,7 @@ def _active(text: str, source: str, family: Family) -> str:
     """Drop the `#if` branches that the build does not take."""
     without_includes = re.sub(r"^\s*#\s*include.*$", "", text, flags=re.MULTILINE)
     result = subprocess.run(
-        [os.environ.get("CXX") or "c++", "-E", "-P", "-xc++", *family.macros, "-"],
+        [system_cxx_compiler(), "-E", "-P", "-xc++", *family.macros, "-"],
         input=without_includes,
         capture_output=True,
         text=True,

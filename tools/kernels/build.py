@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from tools import boost
-from tools.cache import locked
+from tools import boost, toolchain
+from tools.cache import link, locked
 from tools.checkout import Checkout
-from tools.compile import CMakeProject, link
+from tools.compile import CMakeProject
 from tools.errors import BuildError
 from tools.hip import toolkit as hip
-from tools.sm70.toolkit import find_toolkit
+from tools.sm70 import toolkit as cuda
 
 SOURCE = Checkout().root / "csrc"
 OUTPUT = Checkout().build / "kernels"
@@ -26,10 +26,9 @@ def build_for_host(
 ) -> Path:
     """Return a family's library for the host executor. `name` keeps variants apart."""
     suffix = "" if family == "volta" else f"_{family}"
-    arguments = ["-DLONGTAIL_ARCH=host", f"-DLONGTAIL_HOST_FAMILIES={family}"]
-    library = _build(
-        name + suffix, source, [*arguments, *settings, *boost.cmake_arguments()]
-    )
+    arguments = [f"-DLONGTAIL_HOST_FAMILIES={family}"]
+    arguments += [*settings, *boost.cmake_arguments()]
+    library = _build(name + suffix, source, "host", arguments)
     return library.with_name(f"_C{suffix}.so")
 
 
@@ -38,13 +37,13 @@ def build_for_host_gcn() -> Path:
 
 
 def build_for_sm70() -> Path:
-    return _build_with_nvcc("sm70", find_toolkit().nvcc, "70")
+    return _build_with_nvcc("sm70", cuda.provide_toolkit().nvcc, "70")
 
 
 def build_for_gcn(targets: Sequence[str] = hip.ROCM_TARGETS) -> Path:
     """Return one library with code for each of `targets`, such as "gfx906"."""
     arguments = hip.find_toolkit(targets).cmake_arguments(targets)
-    return _build("-".join(targets), SOURCE, ["-DLONGTAIL_ARCH=gcn", *arguments])
+    return _build("-".join(targets), SOURCE, "gcn", arguments)
 
 
 def build_for_card() -> Path:
@@ -66,17 +65,17 @@ def build_for_card() -> Path:
 
 def _build_with_nvcc(name: str, nvcc: Path, architecture: str) -> Path:
     arguments = [
-        "-DLONGTAIL_ARCH=sm70",
-        f"-DCMAKE_CUDA_COMPILER={nvcc}",
+        *cuda.cmake_arguments(nvcc),
         f"-DLONGTAIL_CUDA_ARCHITECTURES={architecture}",
     ]
-    return _build(name, SOURCE, arguments)
+    return _build(name, SOURCE, "sm70", arguments)
 
 
-def _build(name: str, source: Path, arguments: Sequence[str]) -> Path:
+def _build(name: str, source: Path, arch: str, arguments: Sequence[str]) -> Path:
     folder, torch_link = OUTPUT / name, OUTPUT / "torch"
     with locked(folder):
         link(torch_link, Path(torch.__file__).parent)
-        arguments = [f"-DTORCH_DIR={torch_link}", *arguments]
-        CMakeProject(source, folder, arguments, inputs=[torch.__version__]).build()
+        arguments = [f"-DTORCH_DIR={torch_link}", f"-DLONGTAIL_ARCH={arch}", *arguments]
+        compiler = toolchain.cxx_compiler_for(arch)
+        CMakeProject(source, folder, compiler, arguments, [torch.__version__]).build()
     return folder / "_C.so"
