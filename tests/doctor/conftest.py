@@ -20,9 +20,14 @@ _HEALTHY = {
     "extensions_load": True,
     "real_paths": False,
     "fault": None,
+    "broken": None,
     "hip": None,
+    "triton_target": None,
 }
-_CLEARED = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "VLLM_TARGET_DEVICE")
+_CLEARED = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+    *("NCCL_P2P_DISABLE", "VLLM_TARGET_DEVICE"),
+)
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +43,7 @@ def cuda_library(tmp_path_factory):
         flags = ["-shared", "-Xcompiler=-fPIC", "-cudart=shared"]
         flags += [f"-L{toolkit.library('libcudart.so').parent}"]
         flags += [f"-gencode=arch=compute_{number},code=[{code}]"]
-        subprocess.run([toolkit.nvcc, *flags, source, "-o", library], check=True)
+        subprocess.run([*toolkit.command(), *flags, source, "-o", library], check=True)
         return library
 
     return build
@@ -51,11 +56,11 @@ def install_wheel(site, target, extension):
         if ".so" not in entry.name:
             (site / "vllm" / entry.name).symlink_to(entry)
     (site / "vllm/_C_stable_libtorch.abi3.so").symlink_to(extension)
-    lines = ["Name: vllm", f"Version: 0.35.0+longtail1.{target}"]
+    lines = ["Name: vllm", f"Version: 0.36.0+longtail1.{target}"]
     pins = requirements.TORCH_BUILDS if target == "sm70" else {}
     lines += [f"Requires-Dist: {name}=={version}" for name, version in pins.items()]
-    (site / "vllm-0.35.0.dist-info").mkdir()
-    (site / "vllm-0.35.0.dist-info/METADATA").write_text("\n".join(lines))
+    (site / "vllm-0.36.0.dist-info").mkdir()
+    (site / "vllm-0.36.0.dist-info/METADATA").write_text("\n".join(lines))
     # These hide the development environment's, which are built for CUDA 13.
     for name in ("torchaudio", "torchvision"):
         add_package(site, name, extension)
@@ -73,6 +78,7 @@ def add_package(site, name, library):
 def machine(tmp_path_factory, cuda_library):
     """Run `vllm ...` on a healthy V100 machine, or on one with the given changes."""
     environment = {k: v for k, v in os.environ.items() if k not in _CLEARED}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
     with subprocess.Popen(
         [sys.executable, Path(__file__).with_name("mocked_machine.py")],
         env={**environment, **ENGINE_ENVIRONMENT, "HF_HUB_OFFLINE": "1"},
