@@ -74,6 +74,6 @@ rebase: venv ## move the pin and the patches to upstream's VERSION (ARGS=--dry-r
 	@$(python) -m tools.patches rebase "$(VERSION)" $(ARGS)
 
 venv:
-	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' || \
-	  { echo "error: $(PYTHON) is not Python 3.11 to 3.14. On a Hygon DCU, use the image of DTK 26.10 or newer. Or name one: make PYTHON=python3.12"; exit 1; } >&2
-	@$(PYTHON) -m tools.bootstrap
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9))' || \
+	  { echo "error: $(PYTHON) is not Python 3.9 or newer. Install one with its venv module, and name it: make PYTHON=python3.9"; exit 1; } >&2
+	@python=$$($(PYTHON) -m tools.interpreter) && "$$python" -m tools.bootstrap

@@ -9,13 +9,16 @@ from setuptools import setup
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit(
         f"error: vLLM needs Python 3.11 or newer, not {sys.version.split()[0]}. "
-        "On a Hygon DCU, use the image of DTK 26.10 or newer."
+        "`make serve` and `make wheel` fetch one. On a Hygon DCU, use an image with "
+        "such a Python (see docs/hygon.md)."
     )
 
 # Build front ends do not put the checkout on sys.path.
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from tools.failure_report import reporting
 from tools.package import prepare
 from tools.setuptools_glue import setup_arguments
 
-setup(**setup_arguments(prepare()))
+with reporting():
+    setup(**setup_arguments(prepare()))

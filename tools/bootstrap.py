@@ -1,7 +1,6 @@
 """Create .venv with the build's own requirements. Needs only the standard library."""
 
 import json
-import os
 import sys
 import tomllib
 from collections.abc import Sequence
@@ -10,7 +9,9 @@ from pathlib import Path
 from tools.cache import locked
 from tools.checkout import Checkout
 from tools.commands import announce, run
-from tools.hip.vendor_packages import find_vendor_packages, lend
+from tools.failure_report import reporting
+from tools.hip.vendor_packages import lend
+from tools.interpreter import vendor_packages_to_use
 
 
 def pip_install(
@@ -58,10 +59,10 @@ def main() -> None:
     project = tomllib.loads((root / "pyproject.toml").read_text())
     pip_install(venv, "build tools", project["build-system"]["requires"])
     # Only now, so that the build's programs are the environment's own.
-    may_be_hip = (os.environ.get("LONGTAIL_TARGET") or "gfx").startswith("gfx")
-    if may_be_hip and (packages := find_vendor_packages()):
+    if packages := vendor_packages_to_use():
         lend(packages, venv)
 
 
 if __name__ == "__main__":
-    main()
+    with reporting():
+        main()

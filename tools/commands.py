@@ -1,12 +1,14 @@
 """Run other programs and tell the user what is happening."""
 
+from __future__ import annotations
+
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tools.errors import BuildError
+from tools.errors import BuildError, CommandError
 
 
 def announce(step: str) -> None:
@@ -30,10 +32,30 @@ def run(
     failure: str,
     env: Mapping[str, str] | None = None,
     quiet: bool = False,
+    errors_on_stdout: bool = False,
 ) -> None:
-    """Run `command`. If `quiet`, its standard output is shown only when it fails."""
-    result = subprocess.run(command, env=env, stdout=subprocess.PIPE if quiet else None)
-    if result.returncode:
+    """Run `command`, and keep its errors for the failure report.
+
+    If `quiet`, its output is shown only when it fails. Standard output otherwise
+    stays with the terminal, where pip draws its progress, unless the errors are in it.
+    """
+    merged = quiet or errors_on_stdout
+    words = [str(word) for word in command]
+    lines = []
+    with subprocess.Popen(
+        words,
+        env=env,
+        stdout=subprocess.PIPE if merged else None,
+        stderr=subprocess.STDOUT if merged else subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        for line in process.stdout or process.stderr or ():
+            lines.append(line)
+            if not quiet:
+                print(line, end="", file=sys.stderr, flush=True)
+    if process.returncode:
+        output = "".join(lines)
         if quiet:
-            print(result.stdout.decode(errors="replace"), file=sys.stderr)
-        raise BuildError(failure)
+            print(output, file=sys.stderr)
+        raise CommandError(failure, words, output)

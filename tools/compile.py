@@ -14,6 +14,7 @@ from tools import toolchain
 from tools.cache import link, remove
 from tools.checkout import Checkout
 from tools.commands import announce, run
+from tools.errors import CommandError
 from tools.libtorch import Torch
 from tools.targets import Target
 
@@ -48,12 +49,18 @@ class CMakeProject:
             failure = "CMake could not configure the build. Its message is above."
             run(configure, env=env, quiet=True, failure=failure)
             stamp.write_text(settings)
-        run(
-            [_NINJA, "-C", self.folder, f"-j{jobs}"],
-            env=env,
-            failure="the compile failed; the compiler's message is above. If it was "
-            "killed for lack of memory, set MAX_JOBS=1. Finished objects are kept.",
-        )
+        try:
+            run(
+                [_NINJA, "-C", self.folder, f"-j{jobs}"],
+                env=env,
+                errors_on_stdout=True,
+                failure="the compile failed; the compiler's message is above. If it "
+                "was killed for lack of memory, set MAX_JOBS=1. Finished objects are "
+                "kept.",
+            )
+        except CommandError as error:
+            error.commands.insert(0, configure)
+            raise
 
     def install(self, prefix: Path) -> list[Path]:
         """Return the installed files, relative to `prefix`."""

@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from tools import toolchain
 from tools.bootstrap import pip_install
 from tools.errors import BuildError
+from tools.failure_report import reporting
 from tools.hip.requirements import held_back, vendor_pins
 from tools.package import Package, build_editable, prepare
 
@@ -88,4 +89,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reporting():
+        main()

@@ -27,7 +27,7 @@ class CommandError(BuildError):
 
     def __init__(self, message: str, command: Sequence[str], output: str) -> None:
         super().__init__(message)
-        self.command = command
+        self.commands = [command]  # with any that set it up first
         self.output = output
 
 

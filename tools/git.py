@@ -13,6 +13,9 @@ _FIXED_ENVIRONMENT = {
     "GIT_ATTR_NOSYSTEM": "1",
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
+    # Before 2.32, git finds the user's settings through these alone.
+    "HOME": os.devnull,
+    "XDG_CONFIG_HOME": os.devnull,
     "LC_ALL": "C",
     **{
         f"GIT_{role}_{key}": value

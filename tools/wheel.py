@@ -9,6 +9,7 @@ from pathlib import Path
 from setuptools import build_meta
 
 from tools.checkout import Checkout
+from tools.failure_report import reporting
 
 
 def build_wheel(checkout: Checkout) -> Path:
@@ -32,4 +33,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reporting():
+        main()

@@ -4,6 +4,8 @@
 have the vendor's own vLLM, which would hide ours.
 """
 
+from __future__ import annotations
+
 import sys
 import sysconfig
 from importlib.util import find_spec

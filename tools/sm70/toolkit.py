@@ -18,6 +18,7 @@ from pathlib import Path
 
 from tools import conda
 from tools.errors import BuildError, first_error
+from tools.failure_report import reporting
 from tools.toolchain import cxx_compiler
 
 # Upstream's kernels do bf16 arithmetic, which CUDA emulates on Volta from 12.2 on.
@@ -192,4 +193,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reporting():
+        main()
