@@ -59,10 +59,7 @@ def matmul_rows(ours: OurKernels, few: bool) -> Iterator[Row]:
                     "GB/s" if few else "TFLOP/s",
                     _BANDWIDTH_TARGET if few else 95,
                     ours.matmul(model, columns, inner, rows),
-                    # With many rows it calls cuBLAS, and it has no grouped form.
-                    stock_kernels.gptq_matmul(rows)
-                    if few and not model.experts
-                    else None,
+                    None,
                 )
 
 

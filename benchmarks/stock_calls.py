@@ -1,4 +1,4 @@
-"""Upstream's Triton attention and GPTQ kernel, called as its engine calls them.
+"""Upstream's Triton attention and 4-bit GEMM, called as its engine calls them.
 
 These need vLLM on a CUDA device, real or mocked.
 """
@@ -54,14 +54,16 @@ def run_triton_attention(shape: Shape) -> None:
     triton_attention(Batch(shape, "cuda"))()
 
 
-def gptq_matmul(x: torch.Tensor, columns: int) -> Callable[[], object]:
-    from vllm import _custom_ops as ops
+def triton_matmul(x: torch.Tensor, columns: int) -> Callable[[], object]:
+    from vllm.model_executor.kernels.linear.mixed_precision.triton_w4a16 import (
+        triton_w4a16_gemm,
+    )
 
     inner = x.shape[1]
     groups = inner // GROUP_SIZE
     weight, zeros = (
         torch.randint(2**31, size, dtype=torch.int32, device=x.device)
-        for size in ((inner // 8, columns), (groups, columns // 8))
+        for size in ((inner, columns // 8), (groups, columns // 8))
     )
     scales = x.new_full((groups, columns), 0.01)
-    return lambda: ops.gptq_gemm(x, weight, zeros, scales, True, False, 4)
+    return lambda: triton_w4a16_gemm(x, weight, scales, zeros, GROUP_SIZE)

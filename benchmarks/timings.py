@@ -103,7 +103,7 @@ def matmul_case(model: Model, matrix: str, rows: int) -> Case:
         matrices * columns * inner / 2 if is_few else 2 * routes * columns * inner,
         "GB/s" if is_few else "TFLOP/s",
         ours,
-        None if experts else lambda: stock_calls.gptq_matmul(x, columns),
+        None if experts else lambda: stock_calls.triton_matmul(x, columns),
         None if experts else cublas,
     )
 

@@ -68,6 +68,4 @@ def test_the_timing_cases_run_on_a_mocked_card(v100):
     record = v100.run(partial(run_small_timing_cases))
     assert not record.problems, "\n".join(record.problems)
     timed = [sum(cell.endswith(" us") for cell in row) for row in record.result]
-    # The mocked card accepts upstream's GPTQ op, but cannot compute it.
-    assert timed == [3, 3, 1, 2, 1]
-    assert "_C::gptq_gemm" in record.names("op")
+    assert timed == [3, 3, 1, 3, 1]
