@@ -16,7 +16,9 @@ PAUSES = (1, 3, 9)
 
 
 def with_retries(
-    attempt: Callable[[], _Result], may_pass: Callable[[Exception], bool]
+    attempt: Callable[[], _Result],
+    may_pass: Callable[[Exception], bool],
+    describe: Callable[[Exception], str] = str,
 ) -> _Result:
     """Return `attempt()`, calling it again after each fault that `may_pass`."""
     for pause in PAUSES:
@@ -25,7 +27,7 @@ def with_retries(
         except Exception as error:
             if not may_pass(error):
                 raise
-            fault = without_credentials(str(error).strip().rpartition("\n")[2])
+            fault = without_credentials(describe(error).strip().rpartition("\n")[2])
             print(f"    {fault}; trying again in {pause} s", file=sys.stderr)
         time.sleep(pause)
     return attempt()

@@ -2,8 +2,11 @@
 
 import base64
 import http.server
+import select
+import socket
+import socketserver
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -41,13 +44,13 @@ class Mirror:
 
 
 @contextmanager
-def serve_mirror():
+def serve_mirror(tls=None):
     mirror = Mirror()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            mirror.requests.append(self.path)
             path = urlsplit(self.path).path
+            mirror.requests.append(path)
             answer = mirror.answer(path, self.headers["Authorization"])
             if answer == HANG_UP:
                 return
@@ -62,13 +65,48 @@ def serve_mirror():
 
         do_HEAD = do_GET
 
+        def handle(self):
+            with suppress(ConnectionError):  # the client gave up on another request
+                super().handle()
+
         def log_message(self, *arguments):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+    with _serving(server) as mirror.address:
+        yield mirror
+
+
+@contextmanager
+def serve_socks(mirror):
+    """The URL of a SOCKS5 proxy that connects every client to `mirror`."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            client = self.request
+            for reply in (b"\5\0", b"\5\0\0\1" + bytes(6)):
+                client.recv(512)
+                client.sendall(reply)
+            with socket.create_connection(mirror.address.split(":")) as server:
+                while True:
+                    source = select.select([client, server], [], [])[0][0]
+                    if not (chunk := source.recv(65536)):
+                        return
+                    (server if source is client else client).sendall(chunk)
+
+    with _serving(
+        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+    ) as address:
+        yield f"socks5://{address}"
+
+
+@contextmanager
+def _serving(server):
+    with server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        mirror.address = f"127.0.0.1:{server.server_port}"
         try:
-            yield mirror
+            yield f"127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()

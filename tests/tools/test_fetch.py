@@ -13,6 +13,7 @@ from tools.libtorch import Torch
 def pin(fork, index, monkeypatch):
     """The pin of a release that the index has, beside a wheel that pip would prefer."""
     monkeypatch.delenv(ARCHIVE_VARIABLE)
+    monkeypatch.setattr("tools.network.PAUSES", ())
     index.files["vllm-1.2.3-py3-none-any.whl"] = b"not the sdist"
     index.files[fork.archive.name] = fork.archive.read_bytes()
     return fork.checkout.pin
