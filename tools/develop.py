@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tools import toolchain
+from tools import toolchain, torch_index
 from tools.bootstrap import pip_install
 from tools.errors import BuildError
 from tools.failure_report import reporting
@@ -18,8 +18,12 @@ _VENV = Path(sys.prefix)
 
 
 def install_torch(package: Package) -> None:
-    if not package.target.vendor_torch:
-        pip_install(_VENV, "torch", _torch(package), advice=_torch_advice(package))
+    target, required = package.target, package.metadata.install_requires
+    if target.torch_index:
+        torch_index.install_builds(_VENV, required, target.torch_index)
+    elif not target.vendor_torch:
+        torch = [line for line in required if Requirement(line).name == "torch"]
+        pip_install(_VENV, "torch", torch)
 
 
 def install_requirements(package: Package) -> None:
@@ -28,7 +32,9 @@ def install_requirements(package: Package) -> None:
         required = [*required, *vendor_pins()]
         if apart := held_back(package.checkout.staged):
             pip_install(_VENV, "what requires Triton", ["--no-deps", *apart])
-    pip_install(_VENV, "requirements", required, advice=_torch_advice(package))
+    elif package.target.torch_index:
+        install_torch(package)
+    pip_install(_VENV, "requirements", required)
 
 
 def install_development_tools(package: Package) -> None:
@@ -51,21 +57,6 @@ def install_engine(package: Package) -> None:
     options = ["--quiet", "--no-deps", "--no-build-isolation"]
     editable = f"--editable={package.checkout.root}"
     pip_install(_VENV, "vllm", [*options, editable], asdict(package.metadata))
-
-
-def _torch(package: Package) -> list[str]:
-    required = package.metadata.install_requires
-    return [line for line in required if Requirement(line).name == "torch"]
-
-
-def _torch_advice(package: Package) -> str:
-    index = package.target.torch_index
-    if index is None:
-        return ""
-    return (
-        f" {', '.join(_torch(package))} is only on {index}: set PIP_EXTRA_INDEX_URL "
-        "to that index's address, and run this again."
-    )
 
 
 _PARTS = {

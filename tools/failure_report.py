@@ -16,6 +16,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from tools.errors import BuildError, CommandError, first_error
+from tools.network import without_credentials
 
 _ROOT = Path(__file__).resolve().parent.parent
 _ERROR_LINES = 40
@@ -28,11 +29,6 @@ _SETTINGS = (
 )
 _COMPILERS = ("c++", "nvcc", "hipcc")
 _SECRET_NAME = re.compile("TOKEN|PASSW|SECRET|KEY|CREDENTIAL", re.IGNORECASE)
-_SECRET_IN_URL = re.compile(
-    r"(?<=://)[^/\s]+(?=@)"  # user and password
-    r"|(?<=/t/)[^/\s]+(?=/)"  # a conda token
-    r"|(?<=\w\?)\w[\w.-]*=[^\s'\"]+"  # a signed query
-)
 
 
 @contextmanager
@@ -58,8 +54,8 @@ def reporting(report: Path = _ROOT / "build" / "failure-report.txt") -> Iterator
 def redact(text: str, environment: Mapping[str, str]) -> str:
     for name, value in environment.items():
         if _SECRET_NAME.search(name) and len(value) >= 6:
-            text = text.replace(value, "****")
-    return _SECRET_IN_URL.sub("****", text)
+            text = text.replace(value, "***")
+    return without_credentials(text)
 
 
 def _describe(error: BaseException) -> str:

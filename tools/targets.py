@@ -32,7 +32,7 @@ class Target:
     # The architectures of the cards that it serves, and the CUDA that it links.
     cards: tuple[str, ...] = ()
     cuda_major: int | None = None
-    # In words, where the torch that the wheel requires is, if not with the rest.
+    # The index that has the torch that the wheel requires, if pip's default does not.
     torch_index: str | None = None
     # If not, the wheel has upstream's own binaries and none of our kernels.
     compiled: bool = True
@@ -80,9 +80,7 @@ TARGETS = {
             requirements=lambda upstream, _torch: sm70.requirements(upstream),
             cards=("sm70",),
             cuda_major=12,
-            torch_index=(
-                "PyTorch's cu126 wheel index (see the install page of pytorch.org)"
-            ),
+            torch_index="https://download.pytorch.org/whl/cu126",
         ),
         Target(
             name="cuda",

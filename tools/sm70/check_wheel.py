@@ -30,7 +30,7 @@ _LINKABLE = re.compile(
     r"|libtorch(_cpu|_cuda)?\.so"
 )
 _UNWANTED_PACKAGE = re.compile(r"flash-?infer|flash-attn|cu13|cuda13")
-_UBUNTU_22_04_GLIBC = 35
+_NEWEST_GLIBC = 28  # as torch's own wheels
 
 
 def check_wheel(wheel: Path, table: Exclusions, toolkit: Toolkit) -> list[str]:
@@ -67,10 +67,10 @@ def check_tag(tag: str, libraries: Sequence[Path]) -> Iterator[str]:
     if tag != earned:
         yield f"the wheel is tagged {tag}, but its symbols make it {earned}"
     glibc = re.match(r"manylinux_2_(\d+)_", earned)
-    if not glibc or int(glibc[1]) > _UBUNTU_22_04_GLIBC:
+    if not glibc or int(glibc[1]) > _NEWEST_GLIBC:
         yield (
-            f"the libraries need {earned}, so they will not load on Ubuntu 22.04. "
-            "Build on that release or on Debian 12"
+            f"the libraries need {earned}, so they will not load on older systems. "
+            "Unset CXX, and the build fetches a compiler that targets manylinux_2_28"
         )
 
 

@@ -1,11 +1,27 @@
-"""Load the cpu wheel's kernels, which are one AVX2 build where upstream has three."""
+"""The cpu wheel's defaults, and its kernels: one AVX2 build where upstream has three."""
 
 import importlib
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 _REQUIRED_FEATURES = ("avx2", "f16c", "fma3")
+
+
+def apply_defaults(config: "VllmConfig") -> None:
+    """Compile only when asked to: on a few cores it takes minutes."""
+    from vllm.config import CompilationMode
+    from vllm.config.utils import is_runtime_default
+    from vllm.config.vllm import OptimizationLevel
+
+    compilation = config.compilation_config
+    is_asked = config.optimization_level > OptimizationLevel.O2
+    if is_runtime_default(compilation.mode) and not is_asked:
+        compilation.mode = CompilationMode.NONE
 
 
 def import_kernels() -> None:
