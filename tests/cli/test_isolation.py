@@ -1,5 +1,6 @@
 """No input's crash, hang or hunger stops the others."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from vllm.longtail.cli import isolation
 from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
 
 ROOMY = Limits(seconds=120, memory_bytes=2**28)
@@ -57,3 +59,22 @@ def test_hang_is_ended_with_all_that_it_started(tmp_path):
     # A killed process may take a moment to go, but it never sleeps again.
     with suppress(psutil.NoSuchProcess):
         assert psutil.Process(int(pid)).status() != psutil.STATUS_SLEEPING
+
+
+def test_a_process_that_cannot_be_killed_is_not_waited_for_at_exit(monkeypatch):
+    """Such is a process that waits on a hung card."""
+    spared = []
+    monkeypatch.setattr(isolation, "_DYING_SECONDS", 0)
+    monkeypatch.setattr(os, "killpg", lambda *_: None)
+    monkeypatch.setattr(
+        multiprocessing.process.BaseProcess, "kill", lambda child: spared.append(child)
+    )
+    ((_, result),) = run_isolated(lambda _: time.sleep(600), [""], 1, Limits(0.1, None))
+    (child,) = spared
+    try:
+        assert "--timeout" in result.reason
+        assert child.is_alive()
+        assert child not in multiprocessing.active_children()
+    finally:
+        os.kill(child.pid, signal.SIGKILL)
+        child.join()

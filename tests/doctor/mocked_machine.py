@@ -20,6 +20,10 @@ import torch
 # These would refuse to import beside the mocked torch.
 import torchaudio  # noqa: F401
 import torchvision  # noqa: F401
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
 
 SLOW_IMPORTS = (
     "fastapi",
@@ -56,13 +60,60 @@ def remove_driver():
     mock.patch.object(pynvml, "nvmlInit", side_effect=error).start()
 
 
-def mock_torch(version, cuda, architectures):
+def mock_torch(version, cuda, architectures, triton_target=None):
     torch.__version__ = type(torch.__version__)(version)
     torch.version.cuda = cuda
     torch.cuda.get_arch_list = lambda: architectures
     # The card's memory is the host's, so the host executor's kernels run on it.
     move = torch.Tensor.to
     torch.Tensor.to = lambda t, *a, **k: t if a == ("cuda",) else move(t, *a, **k)
+    mock_triton(triton_target)
+
+
+def mock_triton(target):
+    """A launch runs in Triton's interpreter, after a real compile if given a target."""
+    compile_only = JITFunction.run
+
+    def launch(kernel, *arguments, grid, warmup):
+        if target:
+            triton.runtime.driver.set_active(
+                types.SimpleNamespace(
+                    get_current_device=lambda: 0,
+                    get_current_stream=lambda _: 0,
+                    get_current_target=lambda: GPUTarget(*target),
+                )
+            )
+            compile_only(kernel, *arguments, grid=grid, warmup=True)
+        # Such as tl.sum, which is itself a kernel's function.
+        JITFunction.__call__ = lambda f, *a, **k: InterpretedFunction(f.fn)(*a, **k)
+        InterpretedFunction(kernel.fn).run(*arguments, grid=grid, warmup=warmup)
+
+    JITFunction.run = launch
+
+
+def mock_nccl(replace=setattr):
+    """The processes and their all-reduce are real, over gloo."""
+    start = torch.distributed.init_process_group
+    replace(torch.distributed, "init_process_group", lambda _, **k: start("gloo", **k))
+    replace(torch.cuda, "set_device", lambda _: None)
+    replace(torch.cuda, "synchronize", lambda: None)
+
+
+def break_library(name, printed, error):
+    """It prints as native code does, and raises `error`, or aborts if there is none."""
+
+    def fail(*_, **__):
+        if name == "all_reduce" and os.environ.get("NCCL_P2P_DISABLE") == "1":
+            return working(*_, **__)
+        os.write(2, printed.encode())
+        if error is None:
+            os.abort()
+        raise RuntimeError(error)
+
+    owners = {"run": JITFunction, "all_reduce": torch.distributed}
+    owner = owners.get(name, torch.Tensor)
+    working = getattr(owner, name)
+    setattr(owner, name, fail)
 
 
 def mock_extensions():
@@ -135,7 +186,8 @@ def run(scenario):
         remove_driver()
     else:
         mock_driver(scenario["cards"], *scenario["driver"])
-    mock_torch(*scenario["torch"])
+    mock_torch(*scenario["torch"], scenario["triton_target"])
+    mock_nccl()
     if scenario["hip"]:
         mock_hip(**scenario["hip"])
     # Initialising CUDA here would break the workers that the engine forks.
@@ -144,6 +196,8 @@ def run(scenario):
         mock_extensions()
     if scenario["fault"]:
         break_attention(*scenario["fault"])
+    if scenario["broken"]:
+        break_library(*scenario["broken"])
     if not scenario["real_paths"]:  # They take seconds to import.
         from vllm.longtail.doctor import examination
 

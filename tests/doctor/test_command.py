@@ -11,7 +11,9 @@ V100 = ("Tesla V100-SXM2-32GB", (7, 0))
 
 
 def codes(report):
-    return [finding["code"] for finding in report["findings"]]
+    """Without those that tell of the machine that runs the tests."""
+    found = [finding["code"] for finding in report["findings"]]
+    return [c for c in found if c not in ("small-shared-memory", "all-reduce-slow")]
 
 
 def test_the_cpu_wheel_tests_the_host_executor_and_says_so():
@@ -23,12 +25,14 @@ def test_the_cpu_wheel_tests_the_host_executor_and_says_so():
     assert "target cpu" in rows[1]
     assert any(row.startswith("host executor passed") for row in rows)
     assert "no card was tested" in result.stdout
+    assert "NumPy passed (host)" in rows
 
 
 def test_healthy_v100s_get_the_engines_own_choices(machine):
-    result = machine("doctor", "--json", cards=[V100] * 4, real_paths=True)
+    real = {"real_paths": True, "triton_target": ("cuda", 70, 32)}
+    result = machine("doctor", "--json", cards=[V100] * 4, **real)
     report = json.loads(result.stdout)
-    assert set(codes(report)) <= {"small-shared-memory"}, report["findings"]
+    assert not codes(report), report["findings"]
     assert (result.returncode, report["ok"], report["version"]) == (0, True, 1)
     assert report["wheel"]["target"]["name"] == "sm70"
     assert report["wheel"]["libraries"] == {"vllm/_C_stable_libtorch.abi3.so": ["sm70"]}
@@ -46,6 +50,13 @@ def test_healthy_v100s_get_the_engines_own_choices(machine):
     tests = report["self_tests"]
     assert [test["device"] for test in tests] == [f"card {n}" for n in range(4)]
     assert [check["passed"] for check in tests[3]["checks"]] == [True] * 5
+    assert report["library_tests"] == [
+        {"library": "NumPy", "device": "host", "failure": None},
+        {"library": "Triton", "device": "card 0", "failure": None},
+    ]
+    all_reduce = report["all_reduces"][0]
+    assert all_reduce.pop("seconds") > 0
+    assert all_reduce == {"cards": [0, 1, 2, 3], "p2p_disabled": False, "failure": None}
 
 
 def test_one_wrong_number_fails_the_self_test_of_that_card(machine):
@@ -92,3 +103,32 @@ def test_an_extension_that_does_not_load_is_reported(machine):
     report = json.loads(result.stdout)
     assert (result.returncode, codes(report)) == (1, ["engine-fails"])
     assert "ImportError" in report["findings"][0]["problem"]
+
+
+def test_a_torch_that_cannot_reach_numpy_is_told_to_keep_numpy_1(machine):
+    result = machine("doctor", broken=("numpy", "", "Numpy is not available"))
+    assert result.returncode == 1
+    assert "fatal [numpy-fails]" in result.stdout
+    assert "pip install numpy==1.26.4" in result.stdout
+
+
+def test_the_report_survives_triton_and_keeps_what_it_printed(machine):
+    printed = "module attributes {}\nLLVM ERROR: Cannot select: intrinsic\n"
+    result = machine("doctor", "--json", broken=("run", printed, None))
+    report = json.loads(result.stdout)
+    assert (result.returncode, codes(report)) == (1, ["triton-fails"])
+    assert report["library_tests"][1]["failure"] == {
+        "reason": "crashed its process (Aborted)",
+        "printed": ["LLVM ERROR: Cannot select: intrinsic"],
+    }
+    assert "LLVM ERROR" in report["findings"][0]["problem"]
+    assert report["paths"]
+
+
+def test_an_all_reduce_that_fails_is_tried_without_p2p(machine):
+    result = machine("doctor", cards=[V100] * 2, broken=("all_reduce", "", None))
+    text = " ".join(result.stdout.split())
+    assert result.returncode == 1
+    assert "all-reduce FAILED (cards 0, 1) all-reduce " in text
+    assert "ms (cards 0, 1, with NCCL_P2P_DISABLE=1)" in text
+    assert "fatal [all-reduce-fails]" in text

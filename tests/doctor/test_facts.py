@@ -41,9 +41,15 @@ def test_a_missing_compiler_and_headers_are_noticed(monkeypatch, tmp_path):
     for variable in ("CC", "CPATH", "C_INCLUDE_PATH"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "venv/python"))
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     host = gather.gather(Driver(), {}).host
     assert (host.c_compiler, host.python_headers) == (None, None)
+
+    fetched = tmp_path / "venv/gcc"
+    fetched.parent.mkdir()
+    fetched.touch(mode=0o755)
+    assert gather.gather(Driver(), {}).host.c_compiler == str(fetched)
 
 
 @pytest.mark.parametrize(("imported", "expected"), [(None, "1.0+cu130"), (sys, None)])

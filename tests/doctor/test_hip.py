@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.doctor.hip_machine import INTEGRATED, K100_AI, MI50, write_machine
+from tests.doctor.hip_machine import INTEGRATED, K100_AI, MI50, Z100L, write_machine
 from vllm.longtail.doctor import amd, gather
 from vllm.longtail.doctor.facts import Driver, Facts, Host, Torch, Wheel
 from vllm.longtail.doctor.rules import diagnose
@@ -42,7 +42,7 @@ def examine(tmp_path, monkeypatch):
         )
         driver, rows = amd.read_driver(), tuple(TARGETS.values())
         row = TARGETS[target.partition(".")[0]]
-        installed = Wheel(f"0.35.0+longtail1.{target}", row, rows, (), {})
+        installed = Wheel(f"0.36.0+longtail1.{target}", row, rows, (), {})
         toolkit = amd.installed_toolkit({})
         facts = Facts(
             replace(installed, **wheel or {}),
@@ -67,6 +67,8 @@ def hip(value, **more):
     [
         {},
         {"toolkit": "26.10.1", "add_ons": {"lightop": "0.7+das.dtk2610.torch2110"}},
+        {"toolkit": "26.04", "torch": {"builds": {"torch": "2.11.0+das.opt1.dtk2604"}}},
+        {"cards": [K100_AI | {"device": {"product_name": "K500SM_AI"}}]},
         {"cards": [K100_AI | {"gfx_target_version": 0}]},
         {"cards": [K100_AI] * 2, "denied": ["renderD129"]},
         {"cards": [INTEGRATED, K100_AI], **hip("1")},
@@ -112,15 +114,17 @@ def test_a_machine_that_works_has_no_finding(examine, machine):
         ({"cards": [INTEGRATED, K100_AI]}, "fatal mixed-cards", "DEVICES=1"),
         ({"torch": {"hip": None, "cuda": "13.0"}}, "fatal wrong-torch", "not built"),
         ({"torch": {"version": "2.9.0"}}, "fatal wrong-torch", "needs 2.11 or newer"),
+        ({"torch": {"version": "2.9.0"}}, "fatal wrong-torch", "DTK 26.04 or newer"),
+        ({"cards": [Z100L], "target": "gfx906"}, "fatal wrong-wheel", "wrong answers"),
         ({"torch": {"architectures": ["gfx90a"]}}, "fatal wrong-torch", "no gfx928"),
         (
-            {"torch": {"companions": {"torchvision": "0.29.1+cu130"}}},
+            {"torch": {"companions": {"torchvision": "0.29.2+cu130"}}},
             "fatal wrong-torch",
             "built for CUDA",
         ),
         ({"torch": {"builds": {"triton": "3.8.0"}}}, "warning wrong-triton", "3.8.0"),
         ({"wheel": {"has_xgrammar": False}}, "fatal no-xgrammar", "--no-deps"),
-        ({"toolkit": "26.04"}, "warning wrong-toolkit", "DTK 26.04"),
+        ({"toolkit": "26.04"}, "warning wrong-toolkit", "/opt/dtk-26.10/env.sh"),
         (
             {"add_ons": {"lmslim": "0.3.1+das.dtk2604"}},
             "warning stale-add-on",
@@ -139,19 +143,36 @@ def test_each_mismatch_has_one_finding_and_its_fix(examine, machine, expected, t
     assert text in str(finding)
 
 
+def test_flash_attn_is_never_to_be_removed(examine):
+    (finding,) = examine(add_ons={"flash_attn": "2.8.3+das.opt1.dtk2604.torch290"})
+    assert finding.remedy.startswith("Keep it")
+    assert "uninstall" not in str(finding)
+
+
+@pytest.mark.parametrize(
+    ("card", "codes"),
+    [(Z100L, ["wrong-wheel"]), (MI50 | {"gfx_target_version": 90000}, [])],
+)
+def test_a_z100l_cannot_be_passed_off_as_gfx906(examine, monkeypatch, card, codes):
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "9.0.6")
+    assert [finding.code for finding in examine([card], "gfx906")] == codes
+
+
 @pytest.fixture
 def dcus(machine, tmp_path):
     """Run `vllm ...` beside two K100-AIs, whose kernels run on the host executor."""
-    root = write_machine(tmp_path, [K100_AI] * 2, "26.10")
 
-    def run(*command, threads=1024, target="gfx928"):
+    def run(*command, threads=1024, target="gfx928", cards=(K100_AI,) * 2, **changes):
+        root = write_machine(tmp_path, cards, "26.10")
+        chip = target.partition(".")[0]
         return machine(
             *command,
             target=target,
             extension=root / "dev/kfd",
             cards=None,
             torch=("2.11.0", None, []),
-            hip={"root": str(root), "chip": "gfx928", "threads": threads},
+            hip={"root": str(root), "chip": chip, "threads": threads},
+            **changes,
         )
 
     return run
@@ -170,11 +191,40 @@ def test_healthy_dcus_are_described_and_pass_the_self_test(dcus):
         "memory_bytes": 64 << 30,
         "uuid": "GPU-000000000000000a",
         "wave_size": 64,
+        "numa_node": None,
     }
     assert report["host"]["hip_toolkit"] == "DTK 26.10"
     for test in report["self_tests"]:
         assert [check["passed"] for check in test["checks"]] == [True] * 9
     assert [test["device"] for test in report["self_tests"]] == ["card 0", "card 1"]
+    # This Triton is the index's, but it has run the kernel, and that is what counts.
+    assert "wrong-triton" not in [finding["code"] for finding in report["findings"]]
+
+
+def test_an_mi50s_triton_is_judged_by_compiling(dcus):
+    mi50 = {"cards": [MI50], "target": "gfx906"}
+    result = dcus("doctor", triton_target=("hip", "gfx906", 64), **mi50)
+    assert result.returncode == 0, result.stdout
+    assert "Triton passed (card 0)" in " ".join(result.stdout.split())
+    # Triton 3.8 refuses this chip as 3.6 and 3.7 refuse gfx906.
+    result = dcus("doctor", triton_target=("hip", "gfx900", 64), **mi50)
+    assert result.returncode == 1
+    assert "fatal [triton-fails]" in result.stdout
+    assert "unsupported target: 'gfx900'" in result.stdout
+    assert "install --no-deps triton==3.8.0" in result.stdout
+
+
+def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
+    printed = (
+        "\nrocBLAS error: Cannot read /venv/torch/lib/rocblas/library/TensileLibrary.dat"
+        ": Illegal seek for GPU arch : gfx906\n List of available TensileLibrary Files :"
+    )
+    broken = "__matmul__", printed, None
+    result = dcus("doctor", "--json", cards=[MI50], target="gfx906", broken=broken)
+    finding = json.loads(result.stdout)["findings"][0]
+    assert (result.returncode, finding["code"]) == (1, "wrong-rocblas")
+    assert "(Aborted). It printed \"rocBLAS error: Cannot read" in finding["problem"]
+    assert finding["command"] == "docker pull aiinfos/vllm-gfx906-mobydick"
 
 
 def test_kernels_that_run_only_256_of_their_threads_fail_the_self_test(dcus):

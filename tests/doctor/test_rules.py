@@ -11,7 +11,7 @@ from vllm.longtail.doctor.facts import Card, Driver, Facts, Host, Torch, Wheel
 from vllm.longtail.doctor.rules import diagnose
 
 INSTALLED = {t.name: t for t in gather.gather(Driver(), {}).wheel.all_targets}
-PINS = ("torch==2.14.0+cu126", "torchvision==0.29.1+cu126")
+PINS = ("torch==2.14.0+cu126", "torchvision==0.29.2+cu126")
 TORCH = Torch("2.14.0+cu126", "12.6", ("sm60", "sm70", "sm80"), {}, "2.2.6")
 HOST = Host("/my env/python", "3.12", False, False, None, "/bin/gcc", "/include", 2**33)
 IN_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -22,7 +22,7 @@ def examine(cards=("sm70",), target="sm70", environment=None, driver=None, **cha
     found = tuple(Card(i, "Card", a, None, f"GPU-{i}abc") for i, a in enumerate(cards))
     row, rows = INSTALLED.get(target), tuple(INSTALLED.values())
     facts = Facts(
-        wheel=Wheel(f"0.35.0+longtail1.{target}", row, rows, PINS, {}),
+        wheel=Wheel(f"0.36.0+longtail1.{target}", row, rows, PINS, {}),
         torch=TORCH,
         driver=replace(driver or Driver("570.172.08", "12.8"), cards=found),
         selection=nvidia.select(found, environment or {}),
@@ -63,7 +63,7 @@ def test_the_wheel_carries_the_builds_table():
         {"driver": Driver("470.256.02", "12.6")},
         {"driver": Driver("470.256.02", "11.4"), **host(cuda_compatibility=True)},
         torch(version="2.14.0", architectures=("compute60",)),
-        torch(companions={"torchvision": "0.29.1+cu128", "torchaudio": "2.11.0"}),
+        torch(companions={"torchvision": "0.29.2+cu128", "torchaudio": "2.11.0"}),
         {"packages": {"nvidia-nccl-cu13": NEWER_CODE, "nvidia-nccl-cu12": ("sm70",)}},
         host(free_shared_memory_bytes=64 * 2**20),
         {"cards": ("sm70", "sm61"), "environment": visible("0")},
@@ -84,7 +84,7 @@ def test_a_machine_that_works_has_no_finding(machine):
         (torch(cuda="11.8"), "fatal wrong-torch", "numpy==2.2.6"),
         (torch(version="2.13.0+cu126"), "warning wrong-torch", PINS[0]),
         (
-            torch(companions={"torchvision": "0.29.1+cu130"}),
+            torch(companions={"torchvision": "0.29.2+cu130"}),
             "fatal wrong-torch",
             PINS[1],
         ),
@@ -95,7 +95,7 @@ def test_a_machine_that_works_has_no_finding(machine):
         ),
         # A T4 would run sm70 code, and upstream would pick kernels that it lacks.
         ({"cards": ("sm75",)}, "fatal wrong-wheel", "make wheel TARGET=cuda"),
-        ({"cards": ("sm990",)}, "fatal wrong-wheel", "vllm===0.35.0"),
+        ({"cards": ("sm990",)}, "fatal wrong-wheel", "vllm===0.36.0"),
         ({"cards": ("sm60",)}, "fatal wrong-wheel", "make wheel TARGET=cpu"),
         (
             {"cards": ("sm80",), **torch(cuda="13.0", architectures=NEWER_CODE)},

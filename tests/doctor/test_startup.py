@@ -60,7 +60,7 @@ def test_llm_raises_the_doctors_message(machine, changes):
     assert result.returncode == 70
     assert "MismatchError: vLLM cannot run here" in result.stderr
     assert doctors_message(machine, "wrong-torch", changes) in result.stderr
-    assert "PIP_EXTRA_INDEX_URL set to PyTorch's cu126 wheel index" in result.stderr
+    assert "--extra-index-url https://download.pytorch.org/whl/cu126" in result.stderr
     assert "torch==2.14.0+cu126" in result.stderr
     assert "ImportError" not in result.stderr
 

@@ -33,8 +33,8 @@ class DoctorSubcommand(CLISubcommand):
         parser = subparsers.add_parser(
             self.name,
             help=summary,
-            description=f"{summary} Tests our kernels too. Exits with 1 if anything "
-            "fatal is found.",
+            description=f"{summary} Tests our kernels, Triton, NumPy and an all-reduce "
+            "between the cards too. Exits with 1 if anything fatal is found.",
         )
         parser.add_argument("--json", action="store_true", help="print one JSON report")
         parser.add_argument(

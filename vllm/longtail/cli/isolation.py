@@ -12,7 +12,7 @@ import signal
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -23,6 +23,8 @@ from typing import Any, TypeVar
 import psutil
 
 Result = TypeVar("Result")
+
+_DYING_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,10 @@ def run_isolated(
     jobs: int,
     limits: Limits,
     log: Path = Path(os.devnull),
-) -> Iterator[tuple[int, Result | Stopped]]:
+) -> Generator[tuple[int, Result | Stopped], None, None]:
     """Yield each input's index and result, as they finish.
 
-    What the processes print is appended to `log`.
+    What the processes print is appended to `log`. Closing the generator ends them.
     """
     waiting = deque(enumerate(inputs))
     running: dict[Any, _Job] = {}
@@ -144,7 +146,9 @@ def _end(connection: Connection, job: _Job) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(job.process.pid, signal.SIGKILL)
     job.process.kill()
-    # A process that waits on a dead network mount cannot be killed.
-    job.process.join(5)
+    job.process.join(_DYING_SECONDS)
+    # A process that waits on a dead network mount or a hung card cannot be killed.
+    # multiprocessing would wait for it when we exit, and has no public way to forget it.
+    multiprocessing.process._children.discard(job.process)  # type: ignore[attr-defined]
     connection.close()
     job.scratch.cleanup()

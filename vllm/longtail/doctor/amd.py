@@ -17,6 +17,8 @@ ROOT = Path("/")
 NO_DEVICE = "/dev/kfd does not exist"
 # The runtime applies the first, and numbers what is left for one of the others.
 VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+# The driver's name for the chip. HIP calls it gfx906, whose code it runs wrongly.
+Z100L = "gfx916"
 _HYGON_VENDOR = 0x1D94
 _MODULES = {"AMD": ("amdgpu",), "Hygon": ("hycu", "hydcu")}
 
@@ -86,18 +88,18 @@ def installed_toolkit(environment: Mapping[str, str]) -> str | None:
 
 def _card(index: int, node: Path, facts: dict[str, int]) -> Card:
     major, rest = divmod(facts.get("gfx_target_version", 0), 10000)
-    version = [major, *divmod(rest, 100)]
+    architecture = _chip_name(major, *divmod(rest, 100))
     override = os.environ.get("HSA_OVERRIDE_GFX_VERSION", "")
-    if re.fullmatch(r"\d{1,2}\.\d{1,2}\.\d{1,2}", override):
-        version = list(map(int, override.split(".")))
-    architecture = "gfx{}{:x}{:x}".format(*version) if version[0] else UNKNOWN_CHIP
+    # Images for the MI50 set this, which must not let a Z100L pass for one.
+    if re.fullmatch(r"\d{1,2}\.\d{1,2}\.\d{1,2}", override) and architecture != Z100L:
+        architecture = _chip_name(*map(int, override.split(".")))
     device = ROOT / f"sys/class/drm/renderD{facts.get('drm_render_minor')}/device"
     chip = CHIPS.get(architecture)
     name = _read(device / "product_name") or (chip and chip.cards)
     memory = sum(
         _properties(bank).get("size_in_bytes", 0) for bank in node.glob("mem_banks/*")
     )
-    unique = facts.get("unique_id")
+    unique, numa_node = facts.get("unique_id"), _read(device / "numa_node")
     return Card(
         index=index,
         name=name or _read(node / "name"),
@@ -105,7 +107,12 @@ def _card(index: int, node: Path, facts: dict[str, int]) -> Card:
         memory_bytes=memory or None,
         uuid=f"GPU-{unique:016x}" if unique else None,
         wave_size=facts.get("wave_front_size"),
+        numa_node=int(numa_node) if numa_node.isdecimal() else None,
     )
+
+
+def _chip_name(major: int, minor: int, stepping: int) -> str:
+    return f"gfx{major}{minor:x}{stepping:x}" if major else UNKNOWN_CHIP
 
 
 def _may_open(path: Path) -> bool:

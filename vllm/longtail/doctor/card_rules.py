@@ -6,7 +6,7 @@ from . import amd
 from .architectures import capability
 from .facts import Card, Facts, Target
 from .findings import Finding, Severity
-from .remedies import Remedy, install_wheel, pip
+from .remedies import Remedy, install_wheel, pip, select_cards
 
 # From NVIDIA's table of minor version compatibility: CUDA major -> driver branch.
 _FIRST_DRIVER_BRANCH = {12: 525, 13: 580}
@@ -128,6 +128,13 @@ def _install_driver(target: Target) -> Remedy:
 
 def _no_target(facts: Facts) -> Remedy:
     newest = max(capability(card.architecture) for card in facts.driver.cards)
+    if any(card.architecture == amd.Z100L for card in facts.driver.cards):
+        sentence = (
+            "No wheel of ours is for a Hygon Z100L. It passes for gfx906, but an owner "
+            "reports that its exp and reciprocal then give wrong answers without an "
+            "error. Remove this wheel"
+        )
+        return sentence, pip(facts, "uninstall", "vllm")
     if facts.driver.vendor != "NVIDIA":
         sentence = (
             "No wheel of ours is for this card, but upstream vLLM has builds for AMD's "
@@ -145,11 +152,7 @@ def _no_target(facts: Facts) -> Remedy:
 
 
 def _select_served(facts: Facts) -> Remedy:
-    served = ",".join(str(c.index) for c in facts.driver.cards if facts.served(c))
-    command = f"export CUDA_DEVICE_ORDER=PCI_BUS_ID {facts.selection.variable}={served}"
-    if facts.driver.vendor != "NVIDIA":
-        first, variable, last = amd.VARIABLES
-        command = f"unset {first} {last}; export {variable}={served}"
+    command = select_cards(facts, filter(facts.served, facts.driver.cards))
     return "Select the cards that this wheel is for", command
 
 

@@ -1,34 +1,28 @@
 """The whole examination. Whatever can crash or hang runs in a process of its own."""
 
-import os
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 import torch
 
-from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
-
-from . import amd
+from . import step_rules
+from .all_reduce import AllReduce, time_all_reduce
 from .facts import Card, Driver, Facts, Target
-from .findings import Finding, Severity, fatal
+from .findings import Finding, fatal
 from .gather import gather, read_driver, read_packages
 from .paths import Paths, choose_paths
-from .remedies import install_wheel
 from .rules import diagnose
 from .self_test import Check, run_checks
+from .steps import Failure, run_each, show_only
 
 Result = TypeVar("Result")
 
 HOST_EXECUTOR = "host executor"
-# Triton needs these; our kernels and the choice of paths do not.
+# Triton needs these; the other steps do not.
 _TRITON_ONLY = {"no-c-compiler", "no-python-headers"}
-# No limit in effect: CUDA reserves address space by the size of the cards.
-_MEMORY_BYTES = 2**50
-_JOBS = 4
-_MONITORS = {"NVIDIA": "nvidia-smi", "AMD": "rocm-smi", "Hygon": "hy-smi"}
 
 
 @dataclass(frozen=True)
@@ -39,100 +33,132 @@ class SelfTest:
 
 
 @dataclass(frozen=True)
+class LibraryTest:
+    library: str
+    device: str
+    failure: Failure | None
+
+
+@dataclass
 class Examination:
+    """Each step adds its results and its findings. A step that is skipped adds none."""
+
     facts: Facts
     findings: list[Finding]
-    paths: Paths | None
-    self_tests: list[SelfTest]
+    paths: Paths | None = None
+    self_tests: list[SelfTest] = field(default_factory=list)
+    library_tests: list[LibraryTest] = field(default_factory=list)
+    all_reduces: list[AllReduce] = field(default_factory=list)
 
 
 def examine(seconds: float) -> Examination:
     """`seconds` limits each step that runs in its own process."""
-    (driver,) = _apart([read_driver], seconds)
-    if isinstance(driver, Stopped):
+    (driver,) = run_each([read_driver], seconds)
+    if isinstance(driver, Failure):
         driver = Driver(error=f"nothing; asking it {driver.reason}")
     facts = gather(driver, read_packages())
-    findings = diagnose(facts)
+    examination = Examination(facts, diagnose(facts))
     target = facts.wheel.target
-    if not target or any(f.code not in _TRITON_ONLY for f in fatal(findings)):
-        return Examination(facts, findings, None, [])
+    obstacles = {finding.code for finding in fatal(examination.findings)}
+    if not target or obstacles - _TRITON_ONLY:
+        return examination
 
-    cards = [card for card in facts.visible_cards if facts.served(card)]
-    self_tests = list(_self_tests(facts, cards, seconds)) if target.compiled else []
-    findings += [f for test in self_tests if (f := _judge(test, facts, target))]
-    (paths,) = _apart([partial(choose_paths, [card.index for card in cards])], seconds)
-    if isinstance(paths, Stopped):
-        problem = f"Loading the engine {paths.reason}."
-        remedy = install_wheel(facts, target)
-        findings.append(Finding("engine-fails", Severity.FATAL, problem, *remedy))
-        return Examination(facts, findings, None, self_tests)
-    return Examination(facts, findings, paths, self_tests)
+    _test_numpy(examination, target, seconds)
+    if target.compiled:
+        _test_our_kernels(examination, target, seconds)
+    if not obstacles and not _has_faulty_card(examination):
+        _test_triton(examination, target, seconds)
+    if not _has_faulty_card(examination):
+        _test_all_reduce(examination, target, seconds)
+    _choose_paths(examination, target, seconds)
+    return examination
 
 
-def _self_tests(facts: Facts, cards: list[Card], seconds: float) -> Iterator[SelfTest]:
+def _has_faulty_card(examination: Examination) -> bool:
+    """Later steps on it would only repeat the fault, each after its own long wait."""
+    codes = {finding.code for finding in examination.findings}
+    return bool(codes & {"self-test-fails", "card-busy"})
+
+
+def _test_numpy(examination: Examination, target: Target, seconds: float) -> None:
+    (result,) = run_each([_numpy_converts], seconds)
+    failure = _as_failure(result)
+    examination.library_tests.append(LibraryTest("NumPy", "host", failure))
+    if failure:
+        finding = step_rules.numpy_fails(failure, examination.facts, target)
+        examination.findings.append(finding)
+
+
+def _test_our_kernels(examination: Examination, target: Target, seconds: float) -> None:
+    facts = examination.facts
     steps: dict[str, Callable[[], tuple[Check, ...]]] = {
-        f"card {card.index}": partial(_run_on_card, facts.selection.variable, card)
-        for card in cards
+        f"card {card.index}": partial(_on_card, card, partial(run_checks, "cuda"))
+        for card in facts.served_cards
     } or {HOST_EXECUTOR: partial(run_checks, "cpu")}
-    for device, result in zip(steps, _apart([*steps.values()], seconds), strict=True):
-        if isinstance(result, Stopped):
-            yield SelfTest(device, (), result.reason)
+    for device, result in zip(steps, run_each([*steps.values()], seconds), strict=True):
+        if isinstance(result, Failure):
+            examination.self_tests.append(SelfTest(device, (), result.reason))
+            failure = result
         else:
-            yield SelfTest(device, result, None)
+            examination.self_tests.append(SelfTest(device, result, None))
+            wrong = ", ".join(check.name for check in result if not check.passed)
+            if not wrong:
+                continue
+            failure = Failure(f"gave wrong results for: {wrong}")
+        finding = step_rules.self_test_fails(device, failure, facts, target)
+        examination.findings.append(finding)
 
 
-def _run_on_card(variable: str, card: Card) -> tuple[Check, ...]:
-    if torch.version.hip:
-        for name in amd.VARIABLES:
-            os.environ.pop(name, None)
-        os.environ["HIP_VISIBLE_DEVICES"] = str(card.index)
-    # A slice of a card is tested as it was given to us.
-    elif not os.environ.get(variable, "").startswith("MIG-"):
-        os.environ.update(
-            {variable: str(card.index), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        )
-    return run_checks("cuda")
+def _test_triton(examination: Examination, target: Target, seconds: float) -> None:
+    facts, findings = examination.facts, examination.findings
+    # It is the compiler that is in question, so one card of each chip will do.
+    cards = {c.architecture: c for c in reversed(facts.served_cards)}.values()
+    steps = [partial(_on_card, card, _triton_computes_right) for card in cards]
+    for card, result in zip(cards, run_each(steps, seconds), strict=True):
+        device, failure = f"card {card.index}", _as_failure(result)
+        examination.library_tests.append(LibraryTest("Triton", device, failure))
+        # That one is a guess from Triton's version, and now we know.
+        findings[:] = [f for f in findings if f.code != "wrong-triton"]
+        if failure:
+            findings.append(step_rules.triton_fails(device, failure, facts, target))
 
 
-def _judge(test: SelfTest, facts: Facts, target: Target) -> Finding | None:
-    wrong = ", ".join(check.name for check in test.checks if not check.passed)
-    if not wrong and not test.failure:
-        return None
-    what = test.failure or f"gave wrong results for: {wrong}"
-    problem = f"The self-test ({test.device}) {what}."
-    if test.failure and any(
-        s in what for s in ("out of memory", "busy or unavailable")
-    ):
-        monitor = _MONITORS[facts.driver.vendor]
-        remedy = "Stop what is using the card, and try again. To see it", monitor
-        return Finding("card-busy", Severity.FATAL, problem, *remedy)
-    remedy = install_wheel(facts, target)
-    if target.cards:
-        remedy = (
-            "Do not serve from this card. In a checkout of vLLM Longtail, run the full "
-            "kernel tests, and attach their report to an issue",
-            "make gpu-check",
-        )
-    return Finding("self-test-fails", Severity.FATAL, problem, *remedy)
+def _test_all_reduce(examination: Examination, target: Target, seconds: float) -> None:
+    facts = examination.facts
+    if len(facts.served_cards) < 2:
+        return
+    wait = f"If it hangs, this takes up to {2 * seconds:g} s."
+    print(f"Timing an all-reduce between the cards. {wait}", file=sys.stderr)
+    attempts = examination.all_reduces = time_all_reduce(facts, seconds)
+    examination.findings += step_rules.bad_all_reduce(attempts, facts, target)
 
 
-def _apart(
-    steps: Sequence[Callable[[], Result]], seconds: float
-) -> list[Result | Stopped]:
-    def attempt(position: str) -> Result | Stopped:
-        try:
-            return steps[int(position)]()
-        except Exception as error:
-            lines = str(error).strip().splitlines()
-            # torch follows a card's error with lines of general advice.
-            advises = re.search("(CUDA|HIP) error", str(error))
-            summary = " ".join(lines[: 1 if advises else 3])
-            return Stopped(f"raised {type(error).__name__}: {summary.rstrip('.')}")
+def _choose_paths(examination: Examination, target: Target, seconds: float) -> None:
+    facts = examination.facts
+    indices = [card.index for card in facts.served_cards]
+    (paths,) = run_each([partial(choose_paths, indices)], seconds)
+    if isinstance(paths, Failure):
+        examination.findings.append(step_rules.engine_fails(paths, facts, target))
+    else:
+        examination.paths = paths
 
-    positions = [str(position) for position in range(len(steps))]
-    limits = Limits(seconds, _MEMORY_BYTES)
-    results = dict(run_isolated(attempt, positions, _JOBS, limits))
-    for position, result in results.items():
-        if isinstance(result, Stopped):  # The limit on memory is never the reason.
-            results[position] = Stopped(result.reason.partition(", or needed more")[0])
-    return [results[position] for position in range(len(steps))]
+
+def _on_card(card: Card, step: Callable[[], Result]) -> Result:
+    show_only([card])
+    return step()
+
+
+def _numpy_converts() -> bool:
+    return torch.from_numpy(torch.arange(3).numpy() + 1).tolist() == [1, 2, 3]
+
+
+def _triton_computes_right() -> bool:
+    from .triton_kernel import computes_right
+
+    return computes_right()
+
+
+def _as_failure(is_right: bool | Failure) -> Failure | None:
+    if isinstance(is_right, Failure):
+        return is_right
+    return None if is_right else Failure("gave wrong results")

@@ -14,7 +14,7 @@ class Target:
     hardware: str
     cards: tuple[str, ...]  # the architectures that it serves; none for the cpu
     cuda_major: int | None
-    torch_index: str | None  # in words
+    torch_index: str | None  # where its torch is, if not with the other packages
     compiled: bool = True  # if not, it has upstream's binaries and none of our kernels
     needs_dtk: bool = False  # only Hygon's compiler knows its chip
 
@@ -43,6 +43,7 @@ class Card:
     memory_bytes: int | None
     uuid: str | None
     wave_size: int | None = None
+    numa_node: int | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,11 @@ class Facts:
     def visible_cards(self) -> list[Card]:
         by_index = {card.index: card for card in self.driver.cards}
         return [by_index[index] for index in self.selection.visible]
+
+    @property
+    def served_cards(self) -> list[Card]:
+        """The visible cards that the wheel is for."""
+        return [card for card in self.visible_cards if self.served(card)]
 
     def served(self, card: Card) -> bool:
         target = self.wheel.target

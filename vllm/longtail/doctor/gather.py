@@ -63,6 +63,12 @@ def read_packages() -> dict[str, tuple[str, ...]]:
     return packages
 
 
+def engine_path() -> str:
+    """PATH as the engine has it. A compiler that the build fetched is beside Python."""
+    folders = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    return os.pathsep.join(folders)
+
+
 def _wheel() -> Wheel:
     # The metadata's version, by which upstream too picks its platform.
     package = metadata.distribution("vllm")
@@ -143,6 +149,7 @@ def _host() -> Host:
     # The compiler and the headers are looked for as Triton looks for them.
     variable = os.environ.get("CC")
     compilers = ("gcc", "clang") if variable is None else (variable,)
+    found = (shutil.which(name, path=engine_path()) for name in compilers)
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     headers = Path(sysconfig.get_path("include", scheme))
     extra = os.pathsep.join(os.environ.get(v, "") for v in ("CPATH", "C_INCLUDE_PATH"))
@@ -159,7 +166,7 @@ def _host() -> Host:
         or any(os.access(marker, os.F_OK) for marker in markers),
         cuda_compatibility=envs.VLLM_ENABLE_CUDA_COMPATIBILITY,
         compiler_variable=variable,
-        c_compiler=next(filter(None, map(shutil.which, compilers)), None),
+        c_compiler=next(filter(None, found), None),
         python_headers=next(
             (str(f) for f in folders if os.access(f / "Python.h", os.R_OK)), None
         ),

@@ -120,7 +120,8 @@ def wrong_toolkit(facts: Facts, target: Target) -> Iterator[Finding]:
     needed = _built_with(build).get("DTK")
     if needed and toolkit and f"DTK{needed}" not in re.sub(r"[ .]", "", toolkit):
         problem = f"torch {build} is built for another toolkit than {toolkit}."
-        remedy = "Use the DTK that torch names", "source /path/to/that/dtk/env.sh"
+        script = f"/opt/dtk-{needed[:2]}.{needed[2:]}/env.sh"
+        remedy = "Use the DTK that torch names", f"source {script}"
         yield Finding("wrong-toolkit", Severity.WARNING, problem, *remedy)
 
 
@@ -134,7 +135,13 @@ def stale_add_on(facts: Facts, target: Target) -> Iterator[Finding]:
                 f"{name} {version} is built for another {other[0]}. The engine ignores "
                 "it, but whatever imports it first may crash."
             )
-            remedy = "No add-on is needed. Remove it", pip(facts, "uninstall", name)
+            remedy = "The engine needs no add-on. Remove it", pip(facts, "uninstall", name)
+            if name == "flash_attn":
+                remedy = (
+                    "Keep it: Hygon's torch calls its library for attention. Install "
+                    "Hygon's build for this torch over it. To compare the two",
+                    pip(facts, "show", "torch", name),
+                )
             yield Finding("stale-add-on", Severity.WARNING, problem, *remedy)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.longtail.tokenizer.report import printable
 
+from .all_reduce import NO_P2P
 from .examination import HOST_EXECUTOR, Examination, SelfTest
 from .facts import Facts
 from .findings import fatal
@@ -35,6 +36,7 @@ def as_text(examination: Examination) -> str:
             [(name.replace("_", " "), path) for name, path in paths.items()],
         ),
         _section("Self-test of our kernels", tests or _no_kernels(examination.facts)),
+        _section("Tests of the libraries", list(_library_rows(examination))),
         *map(str, findings),
     ]
     problems = len(fatal(findings))
@@ -62,6 +64,8 @@ def _fact_rows(facts: Facts) -> Iterator[Row]:
     runtime = f"HIP {torch.hip}" if torch.hip else cuda
     code = " ".join(torch.architectures) or "no card"
     yield "torch", f"{torch.version}, {runtime}, code for {code}"
+    triton = torch.builds.get("triton", "not found by that name")
+    yield "NumPy, Triton", f"{torch.numpy}, {triton}"
     if target and target.is_hip:
         yield "toolkit", host.hip_toolkit or "none but torch's own libraries"
     if driver.vendor != "NVIDIA" and driver.cards:
@@ -99,3 +103,16 @@ def _test_rows(test: SelfTest) -> Iterator[Row]:
         error = "not finite" if check.error is None else f"{check.error:.1e}"
         mark = "" if check.passed else ": WRONG"
         yield f"  {check.name}", f"error {error}, limit {check.tolerance:g}{mark}"
+
+
+def _library_rows(examination: Examination) -> Iterator[Row]:
+    for test in examination.library_tests:
+        yield test.library, f"{'FAILED' if test.failure else 'passed'} ({test.device})"
+    for attempt in examination.all_reduces:
+        verdict = "FAILED"
+        if attempt.seconds is not None:
+            speed = "passed" if attempt.is_healthy else "SLOW"
+            verdict = f"{speed}, {attempt.seconds * 1e3:.2f} ms"
+        cards = ", ".join(map(str, attempt.cards))
+        setting = f", with {NO_P2P}=1" if attempt.p2p_disabled else ""
+        yield "all-reduce", f"{verdict} (cards {cards}{setting})"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from .architectures import runs_on
 from .facts import UNKNOWN_CHIP, Facts, Target
 from .findings import Finding, Severity, fatal
-from .remedies import install_torch, install_wheel, pip
+from .remedies import (apt_install, enlarge_shared_memory, install_compiler, install_torch, install_wheel, pip)
 
 _MIB = 2**20
 # Upstream's queues take 160 MiB and 240 MiB a worker as they fill; NCCL takes more.
@@ -88,8 +88,8 @@ def no_compiler(facts: Facts, target: Target) -> Iterator[Finding]:
     if not target.cards or host.c_compiler:
         return
     if host.compiler_variable is None:
-        reason = "neither gcc nor clang is on PATH"
-        remedy = _apt_install(facts, "gcc libc6-dev")
+        reason = f"neither gcc nor clang is on PATH or beside {host.python}"
+        remedy = install_compiler(facts)
     else:
         reason = f"CC={host.compiler_variable!r} is not a program"
         remedy = "Let Triton look for gcc", "unset CC"
@@ -104,7 +104,7 @@ def no_python_headers(facts: Facts, target: Target) -> Iterator[Finding]:
             "Triton compiles a C module when the engine starts, but Python.h is "
             f"missing for {host.python}."
         )
-        remedy = _apt_install(facts, f"python{host.python_version}-dev")
+        remedy = apt_install(facts, f"python{host.python_version}-dev")
         yield Finding("no-python-headers", Severity.FATAL, problem, *remedy)
 
 
@@ -118,15 +118,13 @@ def small_shared_memory(facts: Facts, target: Target) -> Iterator[Finding]:
         f"/dev/shm has {free // _MIB} MiB free. The engine's worker processes talk "
         f"through it, and may fail with less than {_SHARED_MEMORY_MIB} MiB."
     )
-    remedy = "Enlarge it", "sudo mount -o remount,size=8g /dev/shm"
-    if facts.host.in_container:
-        remedy = "Start the container with more", "docker run --shm-size=8g ..."
+    remedy = enlarge_shared_memory(facts)
     yield Finding("small-shared-memory", Severity.WARNING, problem, *remedy)
 
 
 def lacking(facts: Facts, target: Target, code: Iterable[str]) -> str | None:
     """An architecture on which `code` should run here, and does not."""
-    present = [c.architecture for c in facts.visible_cards if facts.served(c)]
+    present = [card.architecture for card in facts.served_cards]
     known = [a for a in present if a != UNKNOWN_CHIP] or target.cards[:1]
     return next((a for a in known if not runs_on(code, a)), None)
 
@@ -140,10 +138,3 @@ def lacks(subject: str, architecture: str, code: Iterable[str]) -> str:
 
 def _release(version: str) -> str:
     return version.partition("+")[0]
-
-
-def _apt_install(facts: Facts, packages: str) -> tuple[str, str]:
-    if facts.host.in_container:
-        command = f"RUN apt-get update && apt-get install -y {packages}"
-        return "On Debian or Ubuntu, add to the Dockerfile", command
-    return "On Debian or Ubuntu", f"sudo apt install {packages}"
