@@ -16,7 +16,7 @@ include(${generated}/sources.cmake)
 set_source_files_properties(${UPSTREAM_DIR}/csrc/spinloop.cpp PROPERTIES
   COMPILE_OPTIONS -mmwaitx)
 
-function(add_upstream_extension extension)
+function(add_upstream_module extension)
   Python_add_library(${extension} MODULE USE_SABI 3.11 WITH_SOABI ${ARGN})
   # No search path is recorded: importing torch has loaded every library needed.
   set_target_properties(${extension} PROPERTIES
@@ -27,6 +27,10 @@ function(add_upstream_extension extension)
   # Warnings in upstream's files are not ours to fix.
   target_compile_options(${extension} PRIVATE -w)
   target_link_options(${extension} PRIVATE LINKER:--as-needed)
+endfunction()
+
+function(add_upstream_extension extension)
+  add_upstream_module(${extension} ${ARGN})
   install(TARGETS ${extension} LIBRARY DESTINATION vllm)
 endfunction()
 

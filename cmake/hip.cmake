@@ -23,6 +23,9 @@ include(${generated}/hipified.cmake)
 file(GLOB_RECURSE hipify_inputs ${UPSTREAM_DIR}/csrc/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hipify_inputs})
 
+set(device_options
+  ${LONGTAIL_HIP_FLAGS} -include${CMAKE_SOURCE_DIR}/tools/hip/include/compatibility.h)
+
 # Replaces upstream's names in the list `variable` with the files to compile.
 function(locate_sources variable)
   set(located "")
@@ -30,7 +33,7 @@ function(locate_sources variable)
     if(DEFINED hipified_${source})
       list(APPEND located ${hipified_${source}})
       set_source_files_properties(${hipified_${source}} PROPERTIES
-        LANGUAGE CXX COMPILE_OPTIONS "${LONGTAIL_HIP_FLAGS}")
+        LANGUAGE CXX COMPILE_OPTIONS "${device_options}")
     else()
       list(APPEND located ${UPSTREAM_DIR}/${source})
     endif()
@@ -38,9 +41,7 @@ function(locate_sources variable)
   set(${variable} ${located} PARENT_SCOPE)
 endfunction()
 
-foreach(extension IN LISTS upstream_extensions)
-  locate_sources(${extension}_sources)
-  add_upstream_extension(${extension} ${${extension}_sources})
+function(use_hip extension)
   link_hip(${extension})
   target_include_directories(${extension} PRIVATE
     ${CMAKE_SOURCE_DIR}/tools/hip/include ${generated}/torch_headers ${generated}/csrc)
@@ -49,6 +50,23 @@ foreach(extension IN LISTS upstream_extensions)
   target_compile_definitions(${extension} PRIVATE
     TORCH_HIP_VERSION=${LONGTAIL_HIP_VERSION} HIPBLAS_V2 CUDA_HAS_FP16=1
     HIP_ENABLE_WARP_SYNC_BUILTINS=1 VLLM_TOPK_SOFTPLUS_SQRT_WAVE64_ONLY)
+endfunction()
+
+# Built first, so that a fault in the vendor's hipify, headers or torch shows in seconds.
+set(probe_sources csrc/cuda_view.cu)
+locate_sources(probe_sources)
+set_source_files_properties(tools/hip/probe_libraries.hip PROPERTIES
+  LANGUAGE CXX COMPILE_OPTIONS "${device_options}")
+add_upstream_module(hip_probe ${probe_sources} tools/hip/probe_libraries.hip)
+use_hip(hip_probe)
+# Ninja compiles a library's objects without waiting for the libraries that it depends on.
+add_custom_target(hip_probe_passed DEPENDS hip_probe)
+
+foreach(extension IN LISTS upstream_extensions)
+  locate_sources(${extension}_sources)
+  add_upstream_extension(${extension} ${${extension}_sources})
+  use_hip(${extension})
+  add_dependencies(${extension} hip_probe_passed)
 endforeach()
 
 locate_sources(sources_with_refusals)

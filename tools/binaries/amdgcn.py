@@ -95,6 +95,12 @@ def disassemble(binary: Path, objdump: Path) -> Iterator[Kernel]:
             yield Kernel(name, architecture, bodies[name], _resources(fields), callees)
 
 
+def named_targets(binary: Path) -> set[str]:
+    """The chips that its bundles name. This also reads DTK's, whose format is its own."""
+    found = re.findall(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]+)", binary.read_bytes())
+    return {name.decode() for name in found}
+
+
 def code_objects(binary: Path) -> Iterator[tuple[str, bytes]]:
     """The target and the ELF image of each source's code for each chip."""
     try:

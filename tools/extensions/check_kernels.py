@@ -79,9 +79,10 @@ def _excuses(table: Exclusions) -> Iterator[_Excuse]:
 
 def demangle(names: Collection[str], llvm_filter: Path | None = None) -> list[str]:
     """binutils cannot read all the names that a recent clang makes."""
-    gnu = [require("c++filt", "binutils"), "--no-recurse-limit"]
     return subprocess.run(
-        [str(llvm_filter)] if llvm_filter else gnu,
+        [llvm_filter]
+        if llvm_filter
+        else [require("c++filt", "binutils"), "--no-recurse-limit"],
         input="".join(f"{name}\n" for name in names),
         capture_output=True,
         text=True,

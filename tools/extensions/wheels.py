@@ -55,10 +55,14 @@ def check_stable_abi(library: Path, linkage: Linkage) -> Iterator[str]:
         yield f"{library.name} uses {min(unstable)}, which is not in torch's stable ABI"
 
 
+def needs_kernels(library: Path) -> bool:
+    return library.as_posix().endswith(_WITH_KERNELS)
+
+
 def check_architectures(library: Path, code: DeviceCode, wanted: str) -> Iterator[str]:
     if others := sorted(code.architectures - {wanted}):
         yield f"{library.name} holds code for {', '.join(others)}, not {wanted} alone"
     if code.kernel_count:
         announce(f"Disassembled {code.kernel_count} kernels in {library.name}")
-    elif library.as_posix().endswith(_WITH_KERNELS):
+    elif needs_kernels(library):
         yield f"{library.name} holds no kernel"

@@ -9,7 +9,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tools.binaries.amdgcn import named_targets
 from tools.binaries.elf import read_linkage
+from tools.commands import announce
 from tools.errors import BuildError
 from tools.extensions import exclusions, wheels
 from tools.extensions.check_kernels import Flaw, check_kernels
@@ -17,17 +19,21 @@ from tools.extensions.exclusions import Exclusions
 from tools.extensions.family import HIP
 from tools.hip.kernel_flaws import inspect_device_code
 from tools.hip.requirements import DROPPED
-from tools.hip.toolkit import DTK_TARGETS, ROCM_TARGETS, find_toolkit
+from tools.hip.toolkit import DTK, DTK_TARGETS, ROCM_TARGETS, find_toolkit
 from tools.metadata import COMPILE_CHECK
 
 _VENDORS_OWN = re.compile(r"torch(audio|vision)?|.*(triton|aiter|flash-attn|amdsmi).*")
-_LINKABLE = rf"{wheels.C_RUNTIMES}|libamdhip64\.so(\.\d+)?|libtorch_(cpu|hip)\.so"
+_HIP_RUNTIMES = r"lib(amdhip64|galaxyhip)\.so(\.\d+)?"  # ROCm's and DTK's
+_LINKABLE = rf"{wheels.C_RUNTIMES}|{_HIP_RUNTIMES}|libtorch_(cpu|hip)\.so"
 # The table was written from this chip's code. Another may lack some of its flaws.
 _REFERENCE_CHIP = "gfx906"
 
 
-def check_wheel(wheel: Path, table: Exclusions) -> list[str]:
-    """Return everything that is wrong with `wheel`."""
+def check_wheel(wheel: Path, table: Exclusions, code_for: str = "") -> list[str]:
+    """Return everything that is wrong with `wheel`.
+
+    `code_for` is the chip that the stand-in DTK took in place of the wheel's own.
+    """
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         fields, libraries = wheels.unpack(wheel, root, "Build one with `make wheel`.")
@@ -35,12 +41,18 @@ def check_wheel(wheel: Path, table: Exclusions) -> list[str]:
         chip = next((p for p in parts if p in (*ROCM_TARGETS, *DTK_TARGETS)), None)
         if chip is None:
             raise BuildError(f"{wheel} is not a wheel for an AMD or Hygon chip.")
-        objdump = find_toolkit([chip]).tool("llvm-objdump")
+        toolkit = find_toolkit([chip])
+        if toolkit.kind == DTK and not code_for:
+            announce("DTK's device code cannot be disassembled. Only its chip is checked")
+            device_code = check_targets(libraries, chip)
+        else:
+            objdump = toolkit.tool("llvm-objdump")
+            device_code = check_device_code(libraries, code_for or chip, table, objdump)
         return [
             *wheels.check_contents(root, libraries),
             *check_requirements(fields.get_all("Requires-Dist", [])),
             *check_linkage(libraries, COMPILE_CHECK in parts),
-            *check_device_code(libraries, chip, table, objdump),
+            *device_code,
         ]
 
 
@@ -60,8 +72,15 @@ def check_linkage(libraries: Iterable[Path], is_compile_check: bool) -> Iterator
         linkage = read_linkage(library)
         for needed in linkage.needed:
             if not re.fullmatch(linkable, needed):
-                yield f"{library.name} links {needed}, which ROCm's torch lacks"
+                yield f"{library.name} links {needed}, which the vendor's torch lacks"
         yield from wheels.check_stable_abi(library, linkage)
+
+
+def check_targets(libraries: Sequence[Path], chip: str) -> Iterator[str]:
+    for library in filter(wheels.needs_kernels, libraries):
+        if (found := named_targets(library)) != {chip}:
+            names = ", ".join(sorted(found)) or "no chip"
+            yield f"{library.name} holds code for {names}, not {chip} alone"
 
 
 def check_device_code(

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import os
 import runpy
 import sys
 from collections.abc import Sequence
@@ -16,8 +17,17 @@ from tools.extensions.generate import write_if_changed
 _STABLE_HEADERS = (
     "torch/headeronly/**/*.h",
     "torch/csrc/stable/**/*.h",
-    "torch/csrc/inductor/aoti_torch/c/shim.h",
+    "torch/csrc/inductor/aoti_torch/c/*.h",
+    "torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h",
 )
+# What AMD's torch makes of these macros. Hygon's renames them to those of a header that
+# the stable ABI forbids. Its arch, 520, would also make the bf16 helpers trap.
+_MACROS = {
+    "CUDA_VERSION": "TORCH_HIP_VERSION",
+    "CUDART_VERSION": "CUDART_VERSION",
+    "__CUDA_ARCH__": "__CUDA_ARCH__",
+}
+_HYGONS_TABLES = ("CUDAMACROS_MAP", "CUDATODTK_DICT")
 
 
 def import_hipify(torch_dir: Path) -> ModuleType:
@@ -30,6 +40,16 @@ def import_hipify(torch_dir: Path) -> ModuleType:
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(folder)]
     return importlib.import_module("torch.utils.hipify.hipify_python")
+
+
+def undo_hygons_macros(hipify: ModuleType) -> None:
+    """Its other changes stay, since they name DTK's own types and functions."""
+    vars(hipify)["HIPIFY_HEADER_FILE"] = ""
+    for name in _HYGONS_TABLES:
+        table = getattr(hipify, name, {})
+        table.update({macro: new for macro, new in _MACROS.items() if macro in table})
+    # Hygon's images may set this, which hands the work to another converter.
+    os.environ.pop("USE_FASTPT", None)
 
 
 def convert_sources(upstream: Path, output: Path, sources: Sequence[str]) -> list[str]:
@@ -73,6 +93,7 @@ def main() -> None:
     args = parser.parse_args()
 
     hipify = import_hipify(args.torch_dir)
+    undo_hygons_macros(hipify)
     headers = args.output_dir / "torch_headers"
     if (args.torch_dir / "lib" / "libtorch_hip.so").exists():
         mend_string_leak(args.torch_dir, headers)

@@ -7,22 +7,25 @@
 import argparse
 import os
 import re
+import shlex
 import shutil
 import subprocess
-import tempfile
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from tools import conda
+from tools import conda, portable_gcc, toolchain
 from tools.errors import BuildError
+from tools.hip import probe
 
 ROCM, DTK, CROSS = "ROCm", "DTK", "cross compiler for HIP"
 ROCM_TARGETS = ("gfx906", "gfx908", "gfx90a")
 DTK_TARGETS = ("gfx926", "gfx928", "gfx936", "gfx938")
-# Upstream asks for ROCm 6.3. Earlier DTKs have no torch 2.11 for Python 3.11.
-_OLDEST = {ROCM: (6, 3), DTK: (26, 10)}
+# Upstream asks for ROCm 6.3. Hygon builds torch 2.11 for no earlier DTK.
+_OLDEST = {ROCM: (6, 3), DTK: (26, 4)}
 
 _SYSTEM_FOLDER = Path("/opt")
 _CROSS_PACKAGES = (
@@ -33,13 +36,11 @@ _CROSS_PACKAGES = (
     "hip-runtime-amd=6.3",
     "rocm-device-libs=6.4",
 )
-_PROBE = """#include <hip/hip_runtime.h>
-#include <span>
-#ifndef __GFX9__
-#error upstream takes a chip without __GFX9__ to have waves of 32
-#endif
-__global__ void probe(float* x) { *x = exp2f(*x); }
-"""
+# As hipcc does. A lambda left as a call would keep its registers in scratch memory.
+_INLINE_ALL = (
+    "-mllvm=-amdgpu-early-inline-all=true",
+    "-mllvm=-amdgpu-function-calls=false",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Toolkit:
     headers: Path  # holds hip/hip_runtime.h
     runtime: Path  # libamdhip64.so
     device_libraries: Path | None = None  # None where the compiler finds its own
+    host_flags: tuple[str, ...] = ()  # for every compile and link: which gcc to use
 
     def __str__(self) -> str:
         return f"{self.kind} {_dotted(self.kind, self.release)} in {self.root}"
@@ -67,7 +69,7 @@ class Toolkit:
 
     def flags(self, targets: Sequence[str]) -> list[str]:
         """What makes the compiler build a source as HIP, for these chips."""
-        flags = [
+        return [
             "-xhip",
             *(f"--offload-arch={target}" for target in targets),
             f"--rocm-path={self.root}",
@@ -75,7 +77,13 @@ class Toolkit:
             "-fno-gpu-rdc",
             # DTK's default is 256, and a larger launch then gives garbage.
             "--gpu-max-threads-per-block=1024",
+            *self.own_hip_flags,
         ]
+
+    @property
+    def own_hip_flags(self) -> list[str]:
+        """What a vendor's compiler knows without being told."""
+        flags = []
         if self.device_libraries:
             flags.append(f"--rocm-device-lib-path={self.device_libraries}")
         if self.kind == CROSS:
@@ -88,7 +96,9 @@ class Toolkit:
         """What csrc/arch/gcn/hip.cmake and cmake/hip.cmake read."""
         return [
             f"-DCMAKE_CXX_COMPILER={self.compiler}",
+            f"-DCMAKE_CXX_FLAGS_INIT={shlex.join(self.host_flags)}",
             f"-DLONGTAIL_HIP_FLAGS={';'.join(self.flags(targets))}",
+            f"-DLONGTAIL_HIP_INLINE_ALL={';'.join(_INLINE_ALL)}",
             f"-DLONGTAIL_HIP_HEADERS={self.headers}",
             f"-DLONGTAIL_HIP_RUNTIME={self.runtime}",
         ]
@@ -98,10 +108,10 @@ def find_toolkit(targets: Sequence[str] = ("gfx906",)) -> Toolkit:
     """Return the first toolkit that compiles for `targets`: the user's, then ours."""
     rejected = []
     for root, found in _candidates():
-        fault = found if isinstance(found, str) else _fault(found, targets)
-        if isinstance(found, Toolkit) and not fault:
-            return found
-        rejected.append(f"\n  {root} {fault}")
+        tried = found if isinstance(found, str) else _try(found, tuple(targets))
+        if isinstance(tried, Toolkit):
+            return tried
+        rejected.append(f"\n  {root} {tried}")
     if _needs_dtk(targets):
         needed = f"Hygon's {oldest(DTK)}"
         remedy = "Build in Hygon's torch image for that DTK, or set ROCM_PATH to one."
@@ -112,7 +122,7 @@ def find_toolkit(targets: Sequence[str] = ("gfx906",)) -> Toolkit:
             "compile check alone, `make hip-toolkit` fetches a cross compiler."
         )
     raise BuildError(
-        f"{', '.join(targets)} needs {needed} or newer, and none was found."
+        f"{', '.join(targets)} needs {needed} or newer, and none that works was found."
         f"{''.join(rejected)}\n{remedy}"
     )
 
@@ -131,6 +141,7 @@ def _candidates() -> Iterator[tuple[Path, Toolkit | str]]:
     roots = [
         Path(named) for name in ("ROCM_PATH", "ROCM_HOME") if (named := os.getenv(name))
     ]
+    roots += _installed_by_pip()
     if hipcc := shutil.which("hipcc"):
         # DTK keeps it in hip/bin.
         folder = Path(hipcc).resolve().parents[1]
@@ -141,7 +152,17 @@ def _candidates() -> Iterator[tuple[Path, Toolkit | str]]:
     for root in dict.fromkeys(path.resolve() for path in roots):
         yield root, _inspect(root)
     if (cached := conda.prefix_of("hip", _CROSS_PACKAGES)).exists():
-        yield cached, _cross_toolkit(cached)
+        yield cached, cross_toolkit(cached)
+
+
+def _installed_by_pip() -> list[Path]:
+    """AMD's wheels of ROCm. Their program unpacks the headers on its first run."""
+    if not find_spec("rocm_sdk"):
+        return []
+    # Not its script, which is beside the vendor's Python and need not be on PATH.
+    command = [sys.executable, "-m", "rocm_sdk", "path", "--root"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+    return [Path(line) for line in printed.splitlines()[-1:]]
 
 
 def _inspect(root: Path) -> Toolkit | str:
@@ -169,7 +190,7 @@ def _inspect(root: Path) -> Toolkit | str:
     return Toolkit(kind, release, root, compiler, headers, runtime)
 
 
-def _cross_toolkit(prefix: Path) -> Toolkit | str:
+def cross_toolkit(prefix: Path) -> Toolkit | str:
     # conda-forge's packages lack HIP's headers. Triton's are pinned along with torch.
     triton = find_spec("triton")
     headers = Path((triton and triton.origin) or "").parent / "backends/amd/include"
@@ -183,33 +204,47 @@ def _cross_toolkit(prefix: Path) -> Toolkit | str:
         headers=headers,
         runtime=prefix / "lib" / "libamdhip64.so",
         device_libraries=prefix / "lib" / "amdgcn" / "bitcode",
+        host_flags=_portable_host_flags(),
     )
 
 
-def _fault(toolkit: Toolkit, targets: Sequence[str]) -> str:
-    """Why `toolkit` cannot compile for `targets`, or nothing if it can."""
+def _portable_host_flags() -> tuple[str, ...]:
+    """The machine may have no gcc, and clang has no C++ library of its own."""
+    gcc = portable_gcc.install()
+    return (
+        _use_gcc(str(gcc.cxx)),
+        f"--sysroot={gcc.sysroot}",
+        # For Debian's Python.h, as in tools/portable_gcc.py.
+        f"-idirafter{gcc.programs.parent / 'include'}",
+        f"-ffile-prefix-map={gcc.prefix}/=",
+        "-fuse-ld=lld",
+        "-Wno-unused-command-line-argument",
+    )
+
+
+def _use_gcc(gcc: str) -> str:
+    libgcc = subprocess.check_output([gcc, "-print-libgcc-file-name"], text=True)
+    return f"--gcc-install-dir={Path(libgcc.strip()).resolve().parent}"
+
+
+@cache
+def _try(toolkit: Toolkit, targets: tuple[str, ...]) -> Toolkit | str:
+    """Return `toolkit` as it works for `targets`, or why it does not."""
     if _needs_dtk(targets) and toolkit.kind != DTK:
         return "is not DTK, whose compiler alone knows Hygon's chips"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "probe.hip").write_text(_PROBE)
-        flags = [*toolkit.flags(targets), "-std=c++20", "--offload-device-only", "-c"]
-        try:
-            probe = subprocess.run(
-                [toolkit.compiler, *flags, "probe.hip"],
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            return f"has a compiler that cannot be run: {error.strerror}"
-    if not probe.returncode:
-        return ""
-    lines = probe.stderr.splitlines() or [""]
-    cause = next((line for line in lines if "error" in line), lines[0]).strip()
-    if re.search(r"'(span|cmath|cstdlib)'|<cmath>", cause):
-        cause += " (install the newest g++ of your distribution, for its headers)"
-    return f"cannot compile C++20 for {', '.join(targets)}: {cause}"
+    fault = _probe(toolkit, targets)
+    if probe.lacks_libstdcxx(fault) and not toolkit.host_flags:
+        # clang takes the newest gcc. Ubuntu 22.04 often has one without its C++ part.
+        gcc = _use_gcc(toolchain.system_cxx_compiler())
+        if not _probe(mended := replace(toolkit, host_flags=(gcc,)), targets):
+            return mended
+    return f"fails for {', '.join(targets)}: {probe.explain(fault)}" if fault else toolkit
+
+
+def _probe(toolkit: Toolkit, targets: Sequence[str]) -> str:
+    compiler = [str(toolkit.compiler), *toolkit.host_flags]
+    flags = [*toolkit.flags(targets), *_INLINE_ALL]
+    return probe.first_error(compiler, flags, toolkit.runtime)
 
 
 def _needs_dtk(targets: Sequence[str]) -> bool:

@@ -3,10 +3,8 @@
 # not used, since it needs packages that a cross compiler lacks.
 include(${CMAKE_CURRENT_LIST_DIR}/link_hip.cmake)
 
-# As hipcc does. A lambda left as a call would keep its registers in scratch memory.
-set(inline_all -mllvm=-amdgpu-early-inline-all=true -mllvm=-amdgpu-function-calls=false)
 set_source_files_properties(${kernel_sources} PROPERTIES
-  LANGUAGE CXX COMPILE_OPTIONS "${LONGTAIL_HIP_FLAGS};${inline_all}")
+  LANGUAGE CXX COMPILE_OPTIONS "${LONGTAIL_HIP_FLAGS};${LONGTAIL_HIP_INLINE_ALL}")
 # A torch for CUDA, which a compile check uses, declares its streams under USE_CUDA.
 target_compile_definitions(longtail_kernels PRIVATE LONGTAIL_ARCH_GCN USE_CUDA)
 link_hip(longtail_kernels)

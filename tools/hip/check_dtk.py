@@ -1,0 +1,67 @@
+"""Build a whole Hygon wheel against the stand-in DTK, with a clang 17 as DTK has.
+
+The wheel is checked and then deleted, since it would run on no card.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from tools import conda
+from tools.cache import locked, remove
+from tools.checkout import Checkout
+from tools.commands import run
+from tools.errors import BuildError
+from tools.extensions import exclusions
+from tools.extensions.family import HIP
+from tools.hip import debian, fake_dtk, toolkit
+from tools.hip.check_wheel import check_wheel
+
+_TARGET = "gfx928"
+_CLANG_17 = ("clang-17=17.0", "clang-tools=17.0", "lld=17.0", "llvm-tools=17.0")
+_BUILD = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1])"
+
+
+def install_stand_in(folder: Path) -> dict[str, str]:
+    """Return the variables that make a build use it."""
+    cross = toolkit.cross_toolkit(toolkit.install())
+    if isinstance(cross, str):
+        raise BuildError(f"the cross compiler {cross}.")
+    programs = conda.install("hip-clang17", _CLANG_17) / "bin"
+    headers, device_libraries = debian.rocm_for_clang_17()
+    remove(folder)
+    base = replace(
+        cross,
+        compiler=programs / "clang-17",
+        headers=headers,
+        device_libraries=device_libraries,
+        host_flags=(*cross.host_flags, "--driver-mode=g++"),
+    )
+    fake_dtk.install_toolkit(folder / "dtk", base)
+    fake_dtk.install_torch(folder / "site", base)
+    return {"ROCM_PATH": str(folder / "dtk"), "PYTHONPATH": str(folder / "site")}
+
+
+def main() -> None:
+    argparse.ArgumentParser(
+        prog="python -m tools.hip.check_dtk", description=__doc__
+    ).parse_args()
+    checkout = Checkout()
+    folder = checkout.build / "fake-dtk"
+    with locked(folder), tempfile.TemporaryDirectory(dir=checkout.build) as scratch:
+        os.environ.update(install_stand_in(folder), LONGTAIL_TARGET=_TARGET)
+        os.chdir(checkout.root)
+        failure = "the build fails against the stand-in DTK. Its message is above."
+        run([sys.executable, "-c", _BUILD, scratch], failure=failure)
+        (wheel,) = Path(scratch).glob("*.whl")
+        table = exclusions.load(family=HIP)
+        if problems := check_wheel(wheel, table, code_for=fake_dtk.NEAREST_CHIP):
+            raise BuildError("\n  ".join([f"{wheel.name} fails its checks:", *problems]))
+    print(f"{wheel.name} builds with clang 17. It has not met the real DTK.")
+
+
+if __name__ == "__main__":
+    main()
