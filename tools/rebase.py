@@ -19,6 +19,7 @@ from tools.commands import announce
 from tools.errors import BuildError
 from tools.git import Git, GitError
 from tools.series import Patch
+from tools.sm70.requirements import require_torch_for_volta
 
 _PREVIOUS = "refs/tags/previous"
 _BRANCH = "rebased"
@@ -58,7 +59,7 @@ def rebase(checkout: Checkout, version: str) -> str:
                 "aside with `python -m tools.patches apply --force`."
             )
         started_before = tree.exists()
-        create_once(tree, lambda partial: _prepare(checkout, version, partial))
+        create_once(tree, lambda partial: _start(checkout, version, partial))
         state = _read_state(tree)
         before = series.read_series(checkout.patches)
         if state.series_digest != series.digest(before):
@@ -82,6 +83,12 @@ def rebase(checkout: Checkout, version: str) -> str:
         + (f"{tree} is no longer needed.\n" if started_before else "")
         + "Settle what is listed above, then run `make test`."
     )
+
+
+def _start(checkout: Checkout, version: str, tree: Path) -> None:
+    _prepare(checkout, version, tree)
+    with suppress(OSError, ValueError):  # the report names a file that cannot be read
+        require_torch_for_volta(tree)
 
 
 def _prepare(checkout: Checkout, version: str, tree: Path) -> _State:

@@ -4,8 +4,12 @@ import ast
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import packages_distributions
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from tools.checkout import Checkout
 from tools.errors import BuildError
@@ -15,6 +19,8 @@ from tools.targets import TARGETS
 
 # Each takes an upstream tree, and fails with the sources and ops that it cannot place.
 SOURCE_CHECKS = {"sm70": "tools.sm70.check_sources", "HIP": "tools.hip.check_sources"}
+_PLATFORM_FILES = ("cpu.txt", "cuda.txt", "rocm.txt")
+_OUR_CODE = ("vllm/longtail", "tools", "benchmarks", "tests")
 
 
 def findings(checkout: Checkout, tree: Path) -> dict[str, list[str]]:
@@ -25,6 +31,9 @@ def findings(checkout: Checkout, tree: Path) -> dict[str, list[str]]:
             for name, module in SOURCE_CHECKS.items()
         },
         "Requirements to settle": list(_requirements(checkout.staged, tree)),
+        "Packages that we import and the release no longer requires": sorted(
+            _lost_packages(checkout, tree)
+        ),
         "Imports of ours that the release lacks": sorted(
             set(_broken_imports(checkout, tree))
             # Generated modules and compiled extensions are in no sdist.
@@ -51,13 +60,13 @@ def _requirements(pinned: Path, tree: Path) -> Iterator[str]:
         try:
             target.requirements(tree, DEFAULT_VERSION)
         except (BuildError, OSError, ValueError) as error:
-            refusals.append(str(error).removeprefix("error: "))
+            refusals += str(error).removeprefix("error: ").splitlines()
     yield from dict.fromkeys(refusals)
     before, after = _torch_requirement(pinned), _torch_requirement(tree)
     if before != after:
         yield (
-            f"{before} became {after}. Move the torch releases in tools/targets.py, "
-            "tools/libtorch.py and tools/sm70/requirements.py with it."
+            f"{before} became {after}. Move the torch releases in tools/targets.py and "
+            "tools/libtorch.py with it."
         )
 
 
@@ -67,6 +76,38 @@ def _torch_requirement(tree: Path) -> str:
         return next(str(each) for each in required if each.name == "torch")
     except (OSError, ValueError, StopIteration):
         return "no torch in requirements/cuda.txt"
+
+
+def _lost_packages(checkout: Checkout, tree: Path) -> set[str]:
+    lost = {
+        name
+        for file in _PLATFORM_FILES
+        for name in _required(checkout.staged, file) - _required(tree, file)
+    }
+    if not lost:
+        return set()
+    # `import yaml` is pyyaml's. A package that is not installed goes by its own name.
+    providers = packages_distributions()
+    found = set()
+    for folder in _OUR_CODE:
+        for path in (checkout.root / folder).rglob("*.py"):
+            for top in {module.partition(".")[0] for module, _ in _imports(path)}:
+                names = set(map(canonicalize_name, providers.get(top, [top])))
+                where = path.relative_to(checkout.root)
+                found |= {f"{name}, in {where}" for name in names & lost}
+    return found
+
+
+def _required(tree: Path, platform_file: str) -> set[str]:
+    names: set[str] = set()
+    for file in ("common.txt", platform_file):
+        with suppress(OSError, ValueError):  # listed among the requirements to settle
+            names |= {
+                canonicalize_name(each.name)
+                for each in read_requirements(tree / "requirements" / file)
+                if not each.marker or each.marker.evaluate()
+            }
+    return names
 
 
 def _broken_imports(checkout: Checkout, tree: Path) -> Iterator[str]:
@@ -91,16 +132,18 @@ def _broken_imports(checkout: Checkout, tree: Path) -> Iterator[str]:
 
 
 def _upstream_imports(path: Path) -> Iterator[tuple[str, str | None]]:
+    for module, name in _imports(path):
+        parts = [*module.split("."), name]
+        if parts[0] == "vllm" and parts[1] != "longtail":
+            yield module, name
+
+
+def _imports(path: Path) -> Iterator[tuple[str, str | None]]:
     for node in ast.walk(ast.parse(path.read_bytes())):
-        found: list[tuple[str, str | None]] = []
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            found = [(node.module, alias.name) for alias in node.names]
+            yield from ((node.module, alias.name) for alias in node.names)
         elif isinstance(node, ast.Import):
-            found = [(alias.name, None) for alias in node.names]
-        for module, name in found:
-            parts = [*module.split("."), name]
-            if parts[0] == "vllm" and parts[1] != "longtail":
-                yield module, name
+            yield from ((alias.name, None) for alias in node.names)
 
 
 def _bound_names(path: Path) -> set[str]:

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -21,11 +22,22 @@ def test_only_the_cuda_12_build_of_torch_will_do(upstream):
     assert list(torch.filter(builds)) == ["2.14.0+cu126"]
 
 
-def test_a_new_upstream_requirement_must_be_classified(upstream, tmp_path):
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("hopper-kernels==1.0  # new", "now requires hopper-kernels"),
+        ("torchvision==0.99.0", "requires torchvision==0.99.0, but sm70 takes"),
+        ("torchaudio>=2.99", "requires torchaudio>=2.99, but sm70 takes"),
+        ("torch==2.14.9", "requires torch==2.14.9, but sm70 takes"),
+        ("torch==2.15.*", "last torch with a Volta build"),
+        ("torch>=3,<4", "last torch with a Volta build"),
+    ],
+)
+def test_upstreams_news_must_be_settled(upstream, tmp_path, line, complaint):
     folder = shutil.copytree(upstream / "requirements", tmp_path / "requirements")
     with (folder / "cuda.txt").open("a") as file:
-        file.write("hopper-kernels==1.0  # new\n")
-    with pytest.raises(BuildError, match="now requires hopper-kernels"):
+        file.write(f"{line}\n")
+    with pytest.raises(BuildError, match=re.escape(complaint)):
         requirements(tmp_path)
 
 

@@ -235,6 +235,31 @@ def test_report_names_imports_that_broke_and_a_new_torch(checkout, release):
     assert "became torch==9.0" in section(report, "Requirements")[0]
 
 
+def test_report_names_packages_that_we_import_and_upstream_dropped(checkout, release):
+    folder = checkout.staged / "requirements"
+    folder.mkdir()
+    (folder / "common.txt").write_text("orjson\nPyYAML>=6\nregex\nlark\nunused\n")
+    checkout.overlay.mkdir(parents=True)
+    (checkout.overlay / "ours.py").write_text(
+        "import json, regex, lark\nfrom yaml.loader import Loader\n"
+        "def late():\n    import orjson\n"
+    )
+    release({"requirements/common.txt": "regex\n", "requirements/cuda.txt": "lark\n"})
+    assert section(try_rebase(checkout, "1.3.0"), "Packages") == [
+        f"{name}, in vllm/longtail/ours.py" for name in ("lark", "orjson", "pyyaml")
+    ]
+
+
+def test_a_release_whose_torch_has_no_volta_build_stops_the_move(checkout, release):
+    release({"requirements/cuda.txt": "torch==2.15.0\n"})
+    before = tracked(checkout)
+    for _ in range(2):
+        with pytest.raises(BuildError, match="last torch with a Volta build"):
+            rebase(checkout, "1.3.0")
+    assert tracked(checkout) == before
+    assert not (checkout.build / "rebase-1.3.0").exists()
+
+
 def test_findings_on_the_real_release_with_planted_news(tmp_path):
     real = rebase_findings.Checkout()
     for entry in real.staged.iterdir():
@@ -244,13 +269,15 @@ def test_findings_on_the_real_release_with_planted_news(tmp_path):
             (tmp_path / entry.name).symlink_to(entry)
     (tmp_path / "csrc/planted_kernel.cu").touch()
     with (tmp_path / "requirements/cuda.txt").open("a") as requirements:
-        requirements.write("\nplanted-package\n")
+        requirements.write("\nplanted-package\ntorchvision==9.1\n")
 
-    *kernels, required, imports = rebase_findings.findings(real, tmp_path).values()
+    found = rebase_findings.findings(real, tmp_path)
+    *kernels, required, packages, imports = found.values()
 
     assert len(kernels) == 2
     for _heading, line in kernels:
         assert "csrc/planted_kernel.cu is neither built nor excluded" in line
-    assert required
-    assert all("planted-package" in line for line in required)
-    assert imports == []
+    assert any("torchvision==9.1, but sm70 takes" in line for line in required)
+    assert any("now requires planted-package" in line for line in required)
+    assert all("planted-package" in line or "==9.1" in line for line in required)
+    assert packages == imports == []

@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tools.errors import BuildError
 from tools.requirement_files import read_requirements
 
+# PyTorch publishes no later release with sm70 code.
+LAST_TORCH = (2, 14)
 # The default builds of these are for CUDA 13, and have no sm70 code. The local version
 # makes pip fail on them, instead of installing a torch that cannot use the card.
 TORCH_BUILDS = {
@@ -31,18 +34,43 @@ DROPPED = {
 
 def requirements(upstream_dir: Path) -> list[str]:
     """Return the wheel's whole Requires-Dist, extras aside."""
+    require_torch_for_volta(upstream_dir)
     folder = upstream_dir / "requirements"
     result = [str(common) for common in read_requirements(folder / "common.txt")]
+    problems = []
     for requirement in read_requirements(folder / "cuda.txt"):
         name = canonicalize_name(requirement.name)
-        if name in TORCH_BUILDS:
-            result.append(f"{name}=={TORCH_BUILDS[name]}")
+        if build := TORCH_BUILDS.get(name):
+            result.append(f"{name}=={build}")
+            if not requirement.specifier.contains(Version(build).public):
+                problems.append(
+                    f"upstream now requires {requirement}, but sm70 takes {build}. "
+                    f"Move TORCH_BUILDS in {__file__} with it."
+                )
         elif name in KEPT:
             result.append(str(requirement))
         elif name not in DROPPED:
-            raise BuildError(
+            problems.append(
                 f"upstream's {folder / 'cuda.txt'} now requires {name}. If it works "
                 f"on Volta with CUDA 12, add it to KEPT in {__file__}; if not, to "
                 "DROPPED."
             )
+    if problems:
+        raise BuildError("\n".join(problems))
     return result
+
+
+def require_torch_for_volta(upstream_dir: Path) -> None:
+    """Refuse an upstream release that needs a torch which cannot use a V100."""
+    for requirement in read_requirements(upstream_dir / "requirements" / "cuda.txt"):
+        if requirement.name == "torch" and any(
+            bound.operator[0] in "=>~"
+            and Version(bound.version.removesuffix(".*")).release[:2] > LAST_TORCH
+            for bound in requirement.specifier
+        ):
+            raise BuildError(
+                f"upstream now requires {requirement}, and {LAST_TORCH[0]}."
+                f"{LAST_TORCH[1]} is the last torch with a Volta build, so the fork "
+                "cannot move to this release. If a later torch has sm70 code after "
+                f"all, raise LAST_TORCH in {__file__}."
+            )
