@@ -8,7 +8,7 @@ from tests.guard.poisoned import HEALTHY, MESSAGE, POISON, greedy_tokens, save_p
 from tools.rehearsal import plan
 from vllm.longtail.guard.logits import blank_unusable_rows
 
-SMALL = plan.SMALL | {"max_model_len": 128, "block_size": 32, "enforce_eager": True}
+SMALL = plan.LIMITS | {"max_model_len": 128, "block_size": 32, "enforce_eager": True}
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 2}
 
 
@@ -24,6 +24,7 @@ def generate(on_v100, checkpoint):
         record = on_v100(
             rehearsed_logits.generate,
             checkpoint[0],
+            cards=plan.NEARLY_FULL,
             environment=plan.ONE_PROCESS,
             **SMALL | arguments,
         )

@@ -1,16 +1,17 @@
 """Whole engines, on the cpu wheel and the mocked V100, under a trainer."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.guard.loads import SMALL, loading_process
 from tests.guard.test_loading import LAYER, says
 from tests.quant.engines import NEW_TOKENS, assert_agrees
 from tools.rehearsal import plan
-from tools.rehearsal.machine import Cards
 
 PROMPT = [5, 17, 200, 3]
 LAST = f"{LAYER}.mlp.down_proj"
-ON_A_CARD = plan.SMALL | {
+ON_A_CARD = plan.LIMITS | {
     "enforce_eager": True,
     "skip_tokenizer_init": True,
     "max_model_len": 64,
@@ -90,7 +91,8 @@ def in_two_stages(folder):
 
 
 def test_workers_in_other_processes_are_asked(on_v100, dense):
-    assert on_v100(in_two_stages, dense, cards=Cards(2)).problems == []
+    cards = replace(plan.NEARLY_FULL, count=2)
+    assert on_v100(in_two_stages, dense, cards=cards).problems == []
 
 
 def sleep_and_wake(folder):
@@ -158,4 +160,7 @@ def transfer(folder):
 
 @pytest.mark.parametrize("scenario", [sleep_and_wake, sleep_unguarded, transfer])
 def test_the_gpu_worker(on_v100, dense, scenario):
-    assert on_v100(scenario, dense, environment=plan.ONE_PROCESS).problems == []
+    record = on_v100(
+        scenario, dense, cards=plan.NEARLY_FULL, environment=plan.ONE_PROCESS
+    )
+    assert record.problems == []

@@ -102,6 +102,33 @@ def read_a_value_during_capture():
         torch.ones(1, device="cuda").item()
 
 
+def read_the_cache(index, *, released=False):
+    from vllm.utils.extensible_tensor import ExtensibleTensor
+
+    cache = ExtensibleTensor(4 << 20, device="cuda")
+    cache.resize_per_segment_(2 << 20, zero_new=True)
+    if released:
+        cache.release_physical()
+    return cache.full_view()[index].item()
+
+
+def read_what_nothing_wrote():
+    import torch
+
+    types = (torch.half, torch.float, torch.float8_e4m3fn)
+    tensors = [torch.empty(4, dtype=dtype, device="cuda") for dtype in types]
+    workspace = torch.empty(4, dtype=torch.uint8, device="cuda").view(torch.half)
+    return [bool(each.float().isnan().all()) for each in (*tensors, workspace)]
+
+
+def test_memory_that_was_never_written_holds_nan(on_v100):
+    assert on_v100(read_what_nothing_wrote).result == [True] * 4
+
+
+def test_the_last_mapped_byte_of_the_cache_can_be_read(on_v100):
+    assert on_v100(read_the_cache, (2 << 20) - 1).result == 0
+
+
 @pytest.mark.parametrize(
     ("fault", "problem"),
     [
@@ -114,6 +141,8 @@ def read_a_value_during_capture():
         (partial(multiply_in_triton, 512, "float"), "Hardware limit: 98304"),
         (partial(multiply_in_triton, 16, "bfloat16"), "square uses bf16"),
         (import_flash_attn, "flash_attn was imported"),
+        (partial(read_the_cache, 2 << 20), "ended with status -11"),
+        (partial(read_the_cache, 0, released=True), "ended with status -11"),
         (run_nvcc, "nvcc was run"),
         (read_a_value_during_capture, "during CUDA graph capture"),
     ],

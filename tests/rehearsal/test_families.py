@@ -23,6 +23,7 @@ def assert_passes(record, scene):
     print(record.log)
     failures = plan.failures(record, scene)
     assert not failures, "\n".join(failures)
+    assert "Memory after warmup" in record.log, "the cache was not sized after warm-up"
     # Warming up compiles kernels that no launch has held to the limit.
     largest = max(record.events["triton"], key=lambda kernel: kernel["shared_memory"])
     assert largest["shared_memory"] <= V100.shared_memory_bytes, largest

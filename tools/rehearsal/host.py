@@ -93,6 +93,8 @@ def perform(job: Job) -> None:
     tempfile.tempdir = str(job.folder)
     os.environ.update(job.environment)
     runtime.set_card_count(job.cards.count)
+    if job.cards.free_bytes is not None:
+        runtime.set_free_memory(job.cards.free_bytes)
     (amd if torch.version.hip else nvidia).set_cards(job.cards)
     outcome: tuple[Any, str | None]
     try:

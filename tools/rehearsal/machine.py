@@ -35,10 +35,11 @@ class Wheel:
 
 @dataclass(frozen=True)
 class Cards:
-    """How many cards a rehearsal has, and how they are joined."""
+    """How many cards a rehearsal has, how they are joined, and how full they are."""
 
     count: int = 1
     nvlink: bool = False  # or AMD's XGMI
+    free_bytes: int | None = None  # on each, if other programs hold the rest
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Which features are rehearsed together, and what it takes to pass."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,11 @@ from tools.rehearsal.machine import Cards
 from tools.rehearsal.theatre import Record, Theatre
 
 # Limits of size only. None of them chooses a backend or a kernel.
-SMALL = {
-    "max_model_len": 1024,
-    "max_num_batched_tokens": 64,
-    "max_num_seqs": 4,
-    "num_gpu_blocks_override": 300,
-}
+LIMITS = {"max_model_len": 1024, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+# By default the KV cache grows into all free memory but 1 GiB, and here that is the
+# host's memory. So the card is nearly full, or the cache is given a fixed size.
+NEARLY_FULL = Cards(free_bytes=(1024 + 96) << 20)
+SMALL = LIMITS | {"num_gpu_blocks_override": 300}
 # torch.compile takes most of a rehearsal's time, so one for each family has it.
 UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 # The engine's core then runs in the caller. Workers on several cards still fork.
@@ -87,9 +86,10 @@ def _perform(*arguments: Any) -> dict[str, str]:
 
 
 def rehearse(theatre: Theatre, family: Family, scene: Scene) -> Record:
-    arguments = SMALL | dict(scene.arguments)
+    arguments = LIMITS | dict(scene.arguments)
     call = partial(_perform, family, arguments, list(scene.features.values()))
-    return theatre.run(call, scene.cards, ONE_PROCESS)
+    cards = replace(NEARLY_FULL, count=scene.cards.count)
+    return theatre.run(call, cards, ONE_PROCESS)
 
 
 def problems(record: Record, scene: Scene) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 _MARK = "_mocked_card"
+_NAN_IN_EVERY_FORMAT = 0xFF
 # The card that this process has selected. Each rank is a process of its own.
 selected_card = 0
 
@@ -27,9 +28,13 @@ def place(tensor: torch.Tensor, card: int | None = None) -> torch.Tensor:
     return tensor
 
 
-def clear(tensor: torch.Tensor) -> None:
+def mark_uninitialized(tensor: torch.Tensor) -> None:
+    """Floats become NaN, so that a read before a write shows in the answer. So do bytes,
+    which are workspaces. Indices become 0, since start-up skips kernels that set them."""
     if tensor.is_cpu:
-        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+        may_be_floats = tensor.is_floating_point() or tensor.dtype == torch.uint8
+        byte = _NAN_IN_EVERY_FORMAT if may_be_floats else 0
+        tensor.untyped_storage().fill_(byte)  # type: ignore[attr-defined]
 
 
 def at_address(address: int, count: int, dtype: torch.dtype) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """The two driver libraries that vLLM calls itself: NVML, and virtual memory."""
 
+import ctypes
 import mmap
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -12,26 +14,41 @@ from tools.rehearsal.mock.runtime import constant, nothing, replace
 _NVML = "vllm.third_party.pynvml"
 _P2P_OK, _P2P_NOT_SUPPORTED = 0, 5
 _DLPACK_CPU = 1
-_MAP_NORESERVE = 0x4000
+_MAP_NORESERVE, _PROT_NONE = 0x4000, 0
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class _VirtualMemory:
-    """Address ranges are anonymous mappings, which the host backs when touched."""
+    """Address ranges are anonymous mappings. As on a card, touching a page ends the
+    process unless access to it has been granted, and unmapping loses its contents."""
 
     dlpack_device_type = _DLPACK_CPU
     granularity = constant(2 << 20)
     create = constant(1)
     supports_gpudirect_rdma_with_vmm = constant(False)
-    ensure_context = unusable_runtime_reason = nothing
-    map = set_access = unmap = release = free_reserved = nothing
+    ensure_context = unusable_runtime_reason = uint8_tensor = nothing
+    map = release = free_reserved = nothing
 
     def __init__(self) -> None:
-        self._ranges: list[torch.Tensor] = []
+        self._ranges: list[mmap.mmap] = []
 
     def reserve(self, size: int) -> int:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        self._ranges.append(torch.frombuffer(pages, dtype=torch.uint8))
-        return self._ranges[-1].data_ptr()
+        self._ranges.append(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._ranges[-1]))
+        _on_pages(_LIBC.mprotect, address, size, _PROT_NONE)
+        return address
+
+    def set_access(self, address: int, size: int, device_index: int) -> None:
+        _on_pages(_LIBC.mprotect, address, size, mmap.PROT_READ | mmap.PROT_WRITE)
+
+    def unmap(self, address: int, size: int) -> None:
+        _on_pages(_LIBC.madvise, address, size, mmap.MADV_DONTNEED)
+        _on_pages(_LIBC.mprotect, address, size, _PROT_NONE)
+
+
+def _on_pages(function: Any, address: int, size: int, option: int) -> None:
+    if function(ctypes.c_void_p(address), ctypes.c_size_t(size), option):
+        raise OSError(ctypes.get_errno(), f"{function.__name__} failed")
 
 
 def set_cards(cards: Cards) -> None:

@@ -97,6 +97,12 @@ def set_card_count(count: int) -> None:
     replace(torch.accelerator, device_count=constant(count))
 
 
+def set_free_memory(free_bytes: int) -> None:
+    figures = free_bytes, torch.cuda.get_device_properties().total_memory
+    replace(torch.cuda, mem_get_info=constant(figures))
+    replace(torch.accelerator, get_memory_info=constant(figures))
+
+
 def _architecture(card: Card) -> str:
     name = card.gcn_arch_name or "sm_{}{}".format(*card.capability)
     return name.partition(":")[0]
@@ -104,7 +110,6 @@ def _architecture(card: Card) -> str:
 
 def install(card: Card, wheel: Wheel) -> None:
     stream = Stream()
-    memory_figures = constant((card.memory_bytes - (300 << 20), card.memory_bytes))
 
     def in_both() -> dict[str, Any]:
         # Dynamo wants the two modules' functions to be different objects.
@@ -132,7 +137,7 @@ def install(card: Card, wheel: Wheel) -> None:
         _maybe_exchange_device=constant(0),
         get_arch_list=constant([_architecture(card)]),
         get_device_properties=constant(_properties(card)),
-        mem_get_info=memory_figures,
+        set_per_process_memory_fraction=constant(None),
         can_device_access_peer=constant(True),
         get_rng_state=lambda device="cuda": torch.get_rng_state(),
         set_rng_state=constant(None),
@@ -152,7 +157,6 @@ def install(card: Card, wheel: Wheel) -> None:
         current_device_index=lambda: memory.selected_card,
         set_device_index=_select,
         device_index=_no_context,
-        get_memory_info=memory_figures,
     )
     if hasattr(torch.accelerator, "empty_host_cache"):  # not in torch 2.11
         replace(torch.accelerator, empty_host_cache=constant(None))
@@ -160,6 +164,7 @@ def install(card: Card, wheel: Wheel) -> None:
     replace(torch.Tensor, record_stream=nothing)
     replace(torch, Event=Event, Stream=Stream, Generator=Generator)
     set_card_count(1)
+    set_free_memory(card.memory_bytes - (300 << 20))
     # As they load, these compare their CUDA version with torch's.
     for package in ("torchaudio", "torchvision"):
         if importlib.util.find_spec(package):

@@ -100,9 +100,8 @@ def _compute_on(card: int, call: partial[Any], inputs: list[Tensor]) -> Any:
             if tensor.untyped_storage()._cdata not in known
         }
         if "empty" in call.func.__name__:
-            # Some kernels are skipped, and what follows them must be repeatable.
             for tensor in fresh.values():
-                memory.clear(tensor)
+                memory.mark_uninitialized(tensor)
     if graphs.is_capturing() and (outputs or result is None):
         graphs.launch(partial(_repeat, call, fresh))
     return result
