@@ -19,6 +19,7 @@ from transformers import AutoTokenizer, BertConfig
 import vllm
 from tests.tokenizer.checkpoints import (
     CONFIG,
+    LLAMA_TRAINING,
     MODEL_CONFIG,
     TEXTS,
     assert_chat_model,
@@ -29,6 +30,7 @@ from tests.tokenizer.checkpoints import (
     contents,
     damaged_model,
     load,
+    sentencepiece_model,
     update,
     verdict,
 )
@@ -40,6 +42,7 @@ from vllm.tokenizers import (
     get_tokenizer,
     maybe_make_thread_pool,
 )
+from vllm.tokenizers.ergo import CONTROL_PIECES
 from vllm.transformers_utils.processor import (
     get_processor,
     get_processor_cls_name_from_config,
@@ -89,6 +92,20 @@ def test_mistral_mode_keeps_its_own_library(tmp_path):
     assert tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False)) == "a b"
     (tmp_path / "tekken.json").write_bytes(tekken[:1000])
     assert_refused(tmp_path, "tekken.json", "cut short", tokenizer_mode="mistral")
+
+
+def test_ergo_mode_keeps_its_own_library(tmp_path):
+    training = LLAMA_TRAINING | {"control_symbols": CONTROL_PIECES}
+    reference = sentencepiece_model(tmp_path, training)
+    update(tmp_path / MODEL_CONFIG, architectures=["ErgoForCausalLM"])
+    mode = "ergo"
+    tokenizer = load(tmp_path, tokenizer_mode=mode)
+    assert tokenizer.encode(TEXTS[2]) == reference.encode(TEXTS[2])
+    assert verdict(tmp_path).tokenizer_class == type(tokenizer).__name__
+
+    file = tmp_path / "tokenizer.model"
+    file.write_bytes(file.read_bytes()[:1000])
+    assert_refused(tmp_path, file.name, "cut short", tokenizer_mode=mode)
 
 
 def test_options_of_the_caller_hold(tmp_path):

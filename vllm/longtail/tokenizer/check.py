@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -66,10 +67,10 @@ def check_model(
     path = Path(model)
     try:
         path = require_folder(model, revision)
-        mode, _, _, options = resolve_tokenizer_args(
-            str(path), trust_remote_code=trust_remote_code
-        )
         folder, key = Folder(path), None
+        mode, _, _, options = resolve_tokenizer_args(
+            str(path), tokenizer_mode=_mode(folder), trust_remote_code=trust_remote_code
+        )
         if mode == "hf":
             options |= model_config_option(folder, trust_remote_code)
             key = fingerprint(path)
@@ -88,6 +89,14 @@ def check_model(
             raise
         return Verdict(model, Status.BROKEN, summarize(error))
     return _verdict(model, class_name(tokenizer), folder.report, key)
+
+
+def _mode(folder: Folder) -> str:
+    """The engine's other modes for one architecture all load through transformers."""
+    with suppress(TokenizerError):
+        if folder.table(MODEL_CONFIG).get("architectures") == ["ErgoForCausalLM"]:
+            return "ergo"
+    return "auto"
 
 
 def _verdict(model: str, name: str, report: Report, key: str | None) -> Verdict:

@@ -12,10 +12,12 @@ from .folder import CONFIG, Folder, Json
 from .loaders import load_from
 from .locate import locate
 from .processors import load_processor
-from .report import TokenizerError, printable
+from .report import Report, TokenizerError, printable
 
 logger = init_logger(__name__)
 _logged: set[Path] = set()
+# By the name that it was loaded under: each tokenizer's folder, and what it needed.
+verified: dict[str, tuple[Path, Report]] = {}
 
 
 def repairing(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +38,7 @@ def repairing(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
         tokenizer = load_from(
             folder, from_pretrained, name, args, options, embedding_rows
         )
+        verified[str(name)] = path, folder.report
         _log(folder)
         return tokenizer
 

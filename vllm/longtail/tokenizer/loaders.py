@@ -21,6 +21,7 @@ from .folder import (
 from .load import load_repaired
 from .repair import Load, load_changed
 from .report import TokenizerError, summarize
+from .sources import sentencepiece_model
 from .special_tokens import is_token_key
 
 # With one of these, the caller asks for another tokenizer than the files define.
@@ -35,6 +36,8 @@ _OVERRIDES = frozenset(
 
 # Not tokenizer files: the engine reads them where no repair reaches.
 _ENGINE_FILES = (MODEL_CONFIG, GENERATION_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
+# All that the `ergo` mode reads. It hands the file to sentencepiece.
+_ERGO_FILE = "tokenizer.model"
 
 
 def load_from(
@@ -51,6 +54,8 @@ def load_from(
         value is not None and (key in _OVERRIDES or is_token_key(key, value))
         for key, value in options.items()
     )
+    if from_pretrained.__module__ == "vllm.tokenizers.ergo" and _ERGO_FILE in folder:
+        sentencepiece_model.read_whole(folder, _ERGO_FILE)
     if overridden or not _is_transformers_loader(from_pretrained):
         tokenizer = load_resaved(folder, load)
     else:

@@ -41,7 +41,8 @@ _UNIGRAM, _BPE = 1, 2
 _NORMAL, _USER_DEFINED = 1, 4
 
 
-def read(folder: Folder, name: str, settings: Json, classes: Classes) -> Source:
+def read_whole(folder: Folder, name: str) -> Any:
+    """The parsed file. One that is damaged is refused."""
     data = folder.read_bytes(name)
     with folder.reading(name):
         reject_failed_download(data[:200].decode("latin-1"))
@@ -53,7 +54,11 @@ def read(folder: Folder, name: str, settings: Json, classes: Classes) -> Source:
     if model is None or not model.HasField("normalizer_spec"):
         cause = f"is cut short, or is not a SentencePiece model. {DOWNLOAD_AGAIN}"
         raise folder.error(name, cause)
+    return model
 
+
+def read(folder: Folder, name: str, settings: Json, classes: Classes) -> Source:
+    model = read_whole(folder, name)
     cls = next((c for c in classes.candidates if _reads(c, name)), None)
     if cls and family(cls) not in _PLAIN_FAMILIES:
         return Source(name, cls)

@@ -1,0 +1,80 @@
+"""Keep upstream's Rust front end from a tokenizer that it would misread.
+
+It reads the files itself, as they are written, so no repair of ours reaches it.
+"""
+
+import shlex
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenizers import Tokenizer
+
+from vllm.tokenizers.registry import (
+    cached_tokenizer_from_config,
+    tokenizer_args_from_config,
+)
+
+from .folder import CONFIG, PIPELINE, Folder
+from .hooks import verified
+from .report import printable, quote
+from .verify import PROBES, backend_of
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+
+def why_not_rust(args: Namespace, model: "ModelConfig") -> str | None:
+    """Raises as the Python front end would, if the tokenizer is refused."""
+    if model.skip_tokenizer_init or args.tokens_only:
+        return None
+    tokenizer = cached_tokenizer_from_config(model)
+    name = str(tokenizer_args_from_config(model)[1])
+    if name not in verified:
+        return f"the tokenizer of {model.tokenizer} could not be verified"
+    path, report = verified[name]
+    faults = "; ".join(map(str, report.repairs)) or _misread(path, tokenizer)
+    if not faults:
+        return None
+    return printable(
+        f"it would read the tokenizer of {model.tokenizer} without repair ({faults}). "
+        f"`vllm tokenizer fix {shlex.quote(model.tokenizer)} --output fixed` writes a "
+        "copy that it can read, for `--tokenizer fixed`"
+    )
+
+
+def check_headless_engine(args: Namespace, model: "ModelConfig") -> None:
+    """`vllm-rs serve` has chosen itself by the time that it starts an engine."""
+    if reason := why_not_rust(args, model):
+        raise ValueError(
+            f"The Rust frontend cannot serve this configuration: {reason}. Or start "
+            "with `vllm serve` and VLLM_USE_RUST_FRONTEND=0."
+        )
+
+
+def _misread(path: Path, tokenizer: object) -> str | None:
+    """What transformers takes from the other files, such as add_bos_token, needs no
+    repair. Rust takes from them only the tokens in added_tokens_decoder."""
+    folder, backend = Folder(path), backend_of(tokenizer)
+    if PIPELINE not in folder or backend is None:
+        return None
+    served = Tokenizer.from_str(backend.to_str())
+    written = Tokenizer.from_file(str(path / PIPELINE))
+    for each in (served, written):
+        each.no_truncation()
+        each.no_padding()
+    served.encode_special_tokens = backend.encode_special_tokens
+    listed = {*map(str, folder.table(CONFIG).get("added_tokens_decoder") or ())}
+    in_file = written.get_added_tokens_decoder()
+    with_tokens = (
+        f"one{token.content}two {token.content} three"
+        for index, token in served.get_added_tokens_decoder().items()
+        if index in in_file or str(index) not in listed
+    )
+    for text in (*PROBES, *with_tokens):
+        ids = served.encode(text).ids
+        if written.encode(text).ids != ids:
+            return f"{PIPELINE} alone gives other ids for {quote(text, 30)}"
+        if written.decode(ids, False) != served.decode(ids, False):
+            return f"{PIPELINE} alone gives other text for {quote(text, 30)}"
+    return None
