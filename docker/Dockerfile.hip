@@ -1,7 +1,7 @@
 # The ROCm and Hygon images, on a vendor's image that has the toolkit, torch and Triton.
 # From the checkout's root (see docs/docker.md):
-#   docker build -f docker/Dockerfile.hip --build-arg BASE_IMAGE=... \
-#       --build-arg TARGET=gfx928 -t vllm-longtail:gfx928 .
+#   docker build -f docker/Dockerfile.hip --build-arg TARGET=gfx906 \
+#       --build-arg BASE_IMAGE=aiinfos/vllm-gfx906-mobydick -t vllm-longtail:gfx906 .
 ARG BASE_IMAGE
 
 FROM ${BASE_IMAGE} AS base
@@ -29,8 +29,9 @@ FROM base AS image
 ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_TRUSTED_HOST
 ENV PIP_CONSTRAINT=/etc/longtail-constraints.txt UV_CONSTRAINT=/etc/longtail-constraints.txt
 RUN --mount=type=bind,from=wheel,target=/tmp/wheel /opt/longtail/with-toolkit.sh \
-    /opt/longtail/install.sh "$PIP_CONSTRAINT" /tmp/wheel/*.whl accelerate 'modelscope<1.38'
-# What would have brought the index's Triton, if the vendor's has another name.
+    /opt/longtail/install.sh "$PIP_CONSTRAINT" "$(echo /tmp/wheel/*.whl)[audio]" \
+    accelerate 'modelscope<1.38'
+# What would have replaced the vendor's Triton or NumPy.
 COPY --from=build /opt/checkout/build/held-back.txt /opt/longtail/
 RUN /opt/longtail/with-toolkit.sh python3 -m pip install --no-cache-dir --no-deps \
     -r /opt/longtail/held-back.txt

@@ -12,7 +12,6 @@ with open("pyproject.toml", "rb") as file:
     tools = tomllib.load(file)["build-system"]["requires"]
 sys.exit(subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", *tools]))'
 
-[ "$LONGTAIL_TARGET" != sm70 ] || python3 -m tools.sm70.toolkit install
 wheel=$(python3 -m tools.wheel)
 python3 -m tools.wheel_check "$wheel"
 

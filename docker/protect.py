@@ -26,7 +26,9 @@ def installed_versions() -> dict[str, str]:
 
 
 def pins(versions: Mapping[str, str], unless: Iterable[str]) -> list[str]:
-    return [
+    # A torch that comes with NumPy 1, as Hygon's does, cannot convert to NumPy 2.
+    numpy = ["numpy<2\n"] if versions.get("numpy", "").startswith("1.") else []
+    return numpy + [
         # ==2.14.1 would also admit 2.14.1+cpu.
         f"{name}{'==' if '+' in version else '==='}{version}\n"
         for name, version in sorted(versions.items())

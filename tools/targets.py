@@ -93,7 +93,7 @@ TARGETS = {
             cuda_major=13,
             compiled=False,
         ),
-        _hip_target("gfx906", "MI50, MI60, Hygon Z100L"),
+        _hip_target("gfx906", "MI50, MI60"),
         _hip_target("gfx908", "MI100"),
         _hip_target("gfx90a", "MI210, MI250"),
         _hip_target("gfx926", "Hygon K100"),
@@ -106,14 +106,7 @@ TARGETS = {
 
 def table_for_doctor() -> str:
     """The table as vllm.longtail.doctor reads it from an installed wheel."""
-    columns: tuple[str, ...] = (
-        "name",
-        "hardware",
-        "cards",
-        "cuda_major",
-        "torch_index",
-    )
-    columns += ("compiled", "needs_dtk")
+    columns = "name hardware cards cuda_major torch_index compiled needs_dtk".split()
     rows = [{c: getattr(target, c) for c in columns} for target in TARGETS.values()]
     return json.dumps({"version": 1, "targets": rows}, indent=2) + "\n"
 

@@ -14,6 +14,7 @@ jobs:
     runs-on: ${{ vars.BUILD_RUNNER || 'ubuntu-24.04' }}
     steps:
       - uses: actions/checkout@v4
+      - run: .github/free-disk.sh
       - name: Check that the tag names the pinned release
         run: |
           wanted=$(python3 -c 'from tools.checkout import Checkout
@@ -34,9 +35,8 @@ jobs:
         target: [cpu, sm70, cuda]
         include:
           - target: cpu
-            torch-index: ${{ vars.TORCH_CPU_INDEX_URL }}
-          - target: sm70
-            torch-index: ${{ vars.TORCH_CU126_INDEX_URL }}
+            # Its torch has no CUDA libraries, which saves gigabytes.
+            torch-index: https://download.pytorch.org/whl/cpu
     uses: ./.github/workflows/target.yml
     with:
       target: ${{ matrix.target }}
@@ -80,6 +80,8 @@ jobs:
     permissions:
       contents: write
     steps:
+      - uses: actions/checkout@v4
+      - run: make venv
       - uses: actions/download-artifact@v4
         with:
           path: dist
@@ -88,7 +90,9 @@ jobs:
         env:
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
-        working-directory: dist
         run: |
+          address=$GITHUB_SERVER_URL/$GH_REPO/releases/download/$GITHUB_REF_NAME
+          .venv/bin/python -m tools.release_notes "$address" dist/*.whl > dist/notes.md
+          cd dist
           sha256sum -- *.whl > SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --draft --generate-notes ./*.whl SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --notes-file notes.md ./*.whl SHA256SUMS

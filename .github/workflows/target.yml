@@ -24,6 +24,7 @@ jobs:
       TORCH_INDEX: ${{ inputs.torch-index }}
     steps:
       - uses: actions/checkout@v4
+      - run: .github/free-disk.sh
       - name: Build the wheel, and the image from it
         run: |
           build() {

@@ -9,14 +9,17 @@ from tests.environments import output_of, with_only
 from tools.checkout import Checkout
 
 DOCKER = Checkout().root / "docker"
-OURS = "0.35.0+longtail1.sm70"
+OURS = "0.36.0+longtail1.sm70"
+VENDORS = {"numpy-1.26.4", "torch-2.14.0", "triton-3.8.0"}
 # Each package's requirements, by its name and version.
 INDEX = {
     "vllm-0.28.0": ["torch==2.13.0"],
-    "vllm-0.36.0": [],
+    "vllm-0.37.0": [],
     "torch-2.13.0": [],
     "torch-2.14.0+cpu": [],
     "triton-3.7.0": [],
+    "numpy-2.3.0": [],
+    "new_opencv-5.1": ["numpy>=2"],
     "mineru-3.0.0": [],
     "mineru-4.0.12": ["vllm<0.29; extra == 'all'", "torch>=2.6; extra == 'torch'"],
     "old_kernels-1.0": ["triton<3.8"],
@@ -48,7 +51,7 @@ def only_index(tmp_path_factory):
 
 def vendor_image(folder, only_index):
     environment = with_only(folder)
-    wheels = [write_wheel(folder, name) for name in ("torch-2.14.0", "triton-3.8.0")]
+    wheels = [write_wheel(folder, name) for name in VENDORS]
     output_of(environment.pip("install", *wheels, env=only_index))
     return environment
 
@@ -74,7 +77,7 @@ def image(tmp_path_factory, only_index):
 def child_install(image, only_index):
     flags = ["install", "--break-system-packages"]
     yield partial(image.pip, *flags, env=only_index)
-    assert releases(image) >= {f"vllm-{OURS}", "torch-2.14.0", "triton-3.8.0"}
+    assert releases(image) >= {f"vllm-{OURS}", *VENDORS}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,7 @@ def child_install(image, only_index):
     [
         "mineru[all]",
         "old-kernels",
+        "new-opencv",
         "vllm==0.28.0",
         "--no-deps torch==2.13.0",
         "--force-reinstall vllm",
@@ -104,7 +108,7 @@ def test_our_own_install_does_not_replace_a_vendors_torch(tmp_path, only_index):
     result = install_ours(environment, only_index, "torch==2.13.0")
     assert result.returncode == 1
     assert "(constraint) torch===2.14.0" in result.stdout
-    assert releases(environment) == {"torch-2.14.0", "triton-3.8.0"}
+    assert releases(environment) == VENDORS
 
 
 def test_environment_without_our_wheel_is_not_called_protected(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from tests.docker.test_protect import write_wheel
 from tests.environments import output_of, with_only
 from tools.checkout import Checkout
+from tools.targets import TARGETS
 
 DOCKER = Checkout().root / "docker"
 SOURCES = {
@@ -86,17 +87,24 @@ def test_base_image_with_an_old_python_is_refused(tmp_path):
     assert "has Python 3.10.12, and vLLM needs 3.11" in result.stderr
 
 
-def test_sm70_image_stops_early_without_its_torch(tmp_path):
+def test_sm70_image_takes_its_torch_from_a_folder_of_wheels(tmp_path):
     environment = with_only(tmp_path)
     index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
-    script = DOCKER / "check-index.sh"
+    script = DOCKER / "torch-index.sh"
     write_wheel(tmp_path, "torch-2.14.0")
-    output_of(environment.run(script, "cuda", env=index))
+    assert output_of(environment.run(script, "cuda", env=index)) == ""
     result = environment.run(script, "sm70", env=index)
     assert result.returncode == 1
-    assert "--build-arg PIP_EXTRA_INDEX_URL" in result.stdout
+    assert "--build-context find-links=" in result.stdout
     write_wheel(tmp_path, "torch-2.14.0+cu126")
-    output_of(environment.run(script, "sm70", env=index))
+    assert output_of(environment.run(script, "sm70", env=index)) == ""
+
+
+def test_sm70_image_knows_pytorchs_index(tmp_path):
+    index = TARGETS["sm70"].torch_index
+    pip = f'case "$*" in *{index}*) echo "torch (2.14.0+cu126)";; esac'
+    result = run("torch-index.sh", "sm70", PATH=with_program(tmp_path, "python3", pip))
+    assert result.stdout == f"--extra-index-url {index}\n"
 
 
 def test_toolkits_settings_reach_the_command_and_leave_its_arguments(tmp_path):

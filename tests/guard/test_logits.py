@@ -80,10 +80,13 @@ def test_a_checked_sampler_still_passes_for_upstreams():
 
 
 def test_the_remedy_fits_the_request():
-    plain = explanation(torch.bfloat16, has_media=False, has_adapter=False)
+    text_only = {"has_media": False, "has_adapter": False}
+    plain = explanation(torch.bfloat16, runs_in_float32=True, **text_only)
+    gated_delta = explanation(torch.float16, runs_in_float32=False, **text_only)
+    assert "--dtype bfloat16" in gated_delta and "--dtype float32" not in gated_delta
     assert "vllm verify" in plain
     assert "--dtype" not in plain
-    full = explanation(torch.float16, has_media=True, has_adapter=True)
+    full = explanation(torch.float16, runs_in_float32=True, has_media=True, has_adapter=True)
     for words in ("encoder", "--dtype float32", "LoRA", '{"check_logits": false}'):
         assert words in full
 

@@ -97,6 +97,36 @@ def test_nothing_required_makes_pip_fetch_a_torch_or_a_triton(packages, triton):
     assert [*apart, *(each.name for each in required)].count("xgrammar") == 1
 
 
+def test_nothing_required_makes_pip_replace_a_vendors_numpy_1(packages):
+    packages("numpy", "1.26.4")
+    lines = requirements.requirements(STAGED)
+    assert "numpy<2" in lines
+    for each in map(Requirement, lines):
+        if each.marker and not each.marker.evaluate():
+            continue
+        for need in (each, *map(Requirement, requires(each.name) or ())):
+            extras = ({"extra": extra} for extra in ("", *each.extras))
+            if not need.marker or any(map(need.marker.evaluate, extras)):
+                assert not need.name.startswith("opencv"), each
+    assert any(line.startswith("opencv") for line in requirements.held_back(STAGED))
+
+
+def test_importing_vllm_does_not_load_libtorch_globally(tmp_path):
+    """Upstream did so for its profiler, and the import crashed on some ROCm images."""
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/lib/libtorch_cpu.so").touch()
+    (tmp_path / "torch/version.py").write_text("hip = '6.3'\ncuda = None\n")
+    (tmp_path / "torch/__init__.py").write_text("raise SystemExit('torch imported')\n")
+    watch = "sys.addaudithook(lambda e, a: e == 'ctypes.dlopen' and a[0] and print(a))"
+    result = subprocess.run(
+        [sys.executable, "-c", f"import sys; {watch}; import vllm"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.stdout, result.stderr) == ("", "torch imported\n")
+
+
 @pytest.mark.parametrize("line", ["torch>=2.11", "amd-aiter", "flash_attn", "timm"])
 def test_the_wheel_check_refuses_a_vendors_package(line):
     assert len(list(check_requirements([line, "numpy"]))) == 1

@@ -1,11 +1,15 @@
 """The cpu wheel has one AVX2 build, whatever the processor has or lacks."""
 
+import os
 import sys
 from unittest import mock
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
+from vllm import EngineArgs
+from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 pytestmark = pytest.mark.skipif(not current_platform.is_cpu(), reason="cpu wheel only")
@@ -15,6 +19,18 @@ pytestmark = pytest.mark.skipif(not current_platform.is_cpu(), reason="cpu wheel
 def amx_processor(monkeypatch):
     for feature in ("amx_tile", "amx_fp16", "avx512", "avx512_bf16"):
         monkeypatch.setattr(torch.cpu, f"_is_{feature}_supported", lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "compiles"),
+    [({}, False), ({"optimization_level": 3}, True), ({"compilation_config": {"mode": 3}}, True)],
+)
+def test_torch_compile_is_used_only_when_asked_for(tmp_path, monkeypatch, flags, compiles):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the platform sets several
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    arguments = EngineArgs(str(tmp_path), skip_tokenizer_init=True, **flags)
+    mode = arguments.create_engine_config().compilation_config.mode
+    assert (mode != CompilationMode.NONE) is compiles
 
 
 def test_processor_without_avx2_is_refused(monkeypatch):

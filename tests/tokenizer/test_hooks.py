@@ -1,6 +1,11 @@
 """The places where the engine loads a tokenizer."""
 
 import copy
+import itertools
+import os
+import subprocess
+from pathlib import Path
+from tests.tools.mirror import serve_mirror
 import logging
 import multiprocessing
 import pickle
@@ -173,6 +178,22 @@ def test_modelscope_name(tmp_path, monkeypatch):
         repairing(AutoTokenizer.from_pretrained)("someone/model"), reference
     )
     assert verdict("someone/model").status == "repaired"
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "neither a folder")]
+)
+def test_a_gated_repository_is_not_taken_for_a_typo(tmp_path, code, words):
+    with serve_mirror() as hub:
+        hub.faults, hub.headers = {"": itertools.repeat(401)}, {"X-Error-Code": code}
+        result = subprocess.run(
+            [Path(sys.executable).with_name("vllm"), "tokenizer", "check", "someone/model"],
+            env=os.environ | {"HF_ENDPOINT": hub.url(), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+        )
+    assert result.returncode == 1
+    assert words in result.stdout and "hf auth login" in result.stdout
 
 
 def test_separate_tokenizer_is_held_against_the_served_model(tmp_path):

@@ -5,6 +5,8 @@ import http.server
 import select
 import socket
 import socketserver
+import ssl
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -24,6 +26,7 @@ class Mirror:
     address: str = ""
     files: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
     login: str = ""
     requests: list = field(default_factory=list)
 
@@ -43,13 +46,25 @@ class Mirror:
         return 200 if path in self.files else 404
 
 
+def self_signed(folder):
+    """A server's TLS settings for 127.0.0.1, and the certificate to trust."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    make = "openssl req -x509 -nodes -newkey ed25519 -subj /CN=mirror -addext"
+    files = ["-out", certificate, "-keyout", key]
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    return tls, certificate
+
+
 @contextmanager
 def serve_mirror(tls=None):
     mirror = Mirror()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path = urlsplit(self.path).path
+            # A file may be named with its query, as a hub's are.
+            path = self.path if self.path in mirror.files else urlsplit(self.path).path
             mirror.requests.append(path)
             answer = mirror.answer(path, self.headers["Authorization"])
             if answer == HANG_UP:
@@ -58,6 +73,8 @@ def serve_mirror(tls=None):
             body = mirror.files.get(path, b"") if status == 200 else b""
             self.send_response(status)
             self.send_header("Content-Type", "text/html")
+            for header in mirror.headers.items():
+                self.send_header(*header)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             if self.command == "GET":

@@ -8,7 +8,7 @@ from itertools import repeat
 
 import pytest
 
-from tests.tools.mirror import CUT_SHORT, HANG_UP, serve_mirror, serve_socks
+from tests.tools.mirror import self_signed, CUT_SHORT, HANG_UP, serve_mirror, serve_socks
 from tools import index, network
 
 PAGE, FILE = "/simple/tool/", "tool-1.0.tar.gz"
@@ -147,12 +147,7 @@ def test_a_proxy_that_fails_is_named(mirror, other, settings, refusal):
 
 
 def test_an_unknown_certificate_is_named(settings, download, refusal, tmp_path):
-    certificate, key = tmp_path / "mirror.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -nodes -newkey ed25519 -subj /CN=mirror -addext"
-    files = ["-out", certificate, "-keyout", key]
-    subprocess.check_call([*make.split(), "subjectAltName=IP:127.0.0.1", *files])
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls, certificate = self_signed(tmp_path)
     with serve_mirror(tls) as mirror:
         mirror.files = FILES
         settings["index-url"] = f"https://{mirror.address}/simple"

@@ -7,6 +7,7 @@ prints what must be installed apart from the wheel.
 
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tools.checkout import Checkout
@@ -36,20 +37,17 @@ DROPPED = {
     "tilelang": "an add-on for newer chips",
     "timm": "requires torchvision, which the index has only for CUDA",
 }
-# These require a distribution called "triton". Where the vendor's has another name,
-# such as triton-rocm, pip would unpack the index's over it.
-NEED_TRITON = {"xgrammar": ["apache-tvm-ffi"]}  # with what else each needs
+_OPENCV = "opencv-python-headless"
 
 
 def requirements(upstream_dir: Path) -> list[str]:
     """Return the wheel's whole Requires-Dist, extras aside."""
     folder = upstream_dir / "requirements"
-    result, has_triton = [], _has_triton()
+    result, apart = [], _installed_apart()
     for requirement in read_requirements(folder / "common.txt"):
-        if has_triton or requirement.name not in NEED_TRITON:
-            result.append(str(requirement))
-        else:
-            result += NEED_TRITON[requirement.name]
+        if _OPENCV in apart:
+            _drop_image_extra(requirement)
+        result += apart.get(requirement.name, [str(requirement)])
     for requirement in read_requirements(folder / "rocm.txt"):
         name = canonicalize_name(requirement.name)
         if name in KEPT:
@@ -65,10 +63,9 @@ def requirements(upstream_dir: Path) -> list[str]:
 
 def held_back(upstream_dir: Path) -> list[str]:
     """What `requirements` leaves out here, and must be installed with --no-deps."""
-    if _has_triton():
-        return []
+    apart = _installed_apart()
     common = read_requirements(upstream_dir / "requirements" / "common.txt")
-    return [f"{r.name}{r.specifier}" for r in common if r.name in NEED_TRITON]
+    return [f"{r.name}{r.specifier}" for r in common if r.name in apart]
 
 
 def vendor_pins() -> list[str]:
@@ -77,8 +74,24 @@ def vendor_pins() -> list[str]:
     return [f"{name}==={each.version}" for name, each in found.items() if each]
 
 
-def _has_triton() -> bool:
-    return find_distribution("triton") is not None
+def _installed_apart() -> dict[str, list[str]]:
+    """Packages that would make pip replace one of the vendor's, with what each needs."""
+    apart = {}
+    # Where the vendor's Triton has another name, such as triton-rocm, pip would unpack
+    # the index's over it.
+    if find_distribution("triton") is None:
+        apart["xgrammar"] = ["apache-tvm-ffi"]
+    # Hygon's torch is built for NumPy 1. OpenCV asks for 2, and works without it.
+    numpy = find_distribution("numpy")
+    if numpy and numpy.version.startswith("1."):
+        apart[_OPENCV] = ["numpy<2"]
+    return apart
+
+
+def _drop_image_extra(requirement: Requirement) -> None:
+    """It adds only OpenCV, and pip would take an old, unsafe one that fits NumPy 1."""
+    if canonicalize_name(requirement.name) == "mistral-common":
+        requirement.extras.discard("image")
 
 
 if __name__ == "__main__":

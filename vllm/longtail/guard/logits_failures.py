@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.outputs import ModelRunnerOutput
+from vllm.longtail.platform.limits import has_gated_delta
 
 logger = init_logger(__name__)
 
@@ -69,8 +70,10 @@ class NonFiniteLogits:
         manager.evict_blocks({block.block_id for block in cached})
 
     def _fail(self, request: Request) -> EngineCoreOutput:
+        config = self._scheduler.vllm_config
         message = explanation(
-            self._scheduler.vllm_config.model_config.dtype,
+            config.model_config.dtype,
+            runs_in_float32=not has_gated_delta(config),
             has_media=bool(request.mm_features),
             has_adapter=request.lora_request is not None,
         )
@@ -112,13 +115,20 @@ def _awaits_this_output(request: Request | None) -> bool:
     return not (request.drop_stale_output and request.num_stale_output_tokens > 0)
 
 
-def explanation(dtype: torch.dtype, *, has_media: bool, has_adapter: bool) -> str:
+def explanation(
+    dtype: torch.dtype, *, runs_in_float32: bool, has_media: bool, has_adapter: bool
+) -> str:
     parts = ["The model produced non-finite logits (NaN or infinity)."]
     if dtype == torch.float16:
         where = "the model or its image or audio encoder" if has_media else "the model"
+        without_bfloat16 = (
+            ", or with --dtype float32 where the card has no bfloat16"
+            if runs_in_float32
+            else " on a card that has it: its gated-delta layers do not run in float32"
+        )
         parts.append(
             f"The likely cause is that a value in {where} outgrew float16. Start with "
-            "--dtype bfloat16, or with --dtype float32 where the card has no bfloat16."
+            f"--dtype bfloat16{without_bfloat16}."
         )
     else:
         parts.append(

@@ -27,7 +27,7 @@ class Chip:
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("gfx906", "MI50, MI60, Hygon Z100L", False, False),
+        Chip("gfx906", "MI50, MI60", False, False),
         Chip("gfx908", "MI100", True, True),
         Chip("gfx90a", "MI210, MI250", True, True),
         Chip("gfx926", "Hygon K100", False, False),

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import auth_check, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
 
+from vllm import envs
 from vllm.transformers_utils.repo_utils import get_non_weight_snapshot_path
 from vllm.transformers_utils.utils import convert_model_repo_to_path
 
@@ -45,9 +47,28 @@ def require_folder(model: str, revision: str | None) -> Path:
     )
     if found := locate(name, {"revision": revision, "local_files_only": True}):
         return found
+    if _is_gated(model):
+        raise TokenizerError(
+            path,
+            "is gated. Accept its terms on its page of the hub, and log in with "
+            "`hf auth login` or set HF_TOKEN.",
+        )
     raise TokenizerError(
-        path, "is neither a folder nor a model that the hub gives out."
+        path,
+        "is neither a folder nor a model that the hub gives out. For a private one, "
+        "log in with `hf auth login`. Where huggingface.co is out of reach, set "
+        "HF_ENDPOINT or VLLM_USE_MODELSCOPE.",
     )
+
+
+def _is_gated(repository: str) -> bool:
+    if envs.VLLM_USE_MODELSCOPE:
+        return False
+    try:
+        auth_check(repository)
+    except Exception as error:  # the other failures have one message
+        return isinstance(error, GatedRepoError)
+    return False
 
 
 def _cached(name: str, revision: str | None, cache_dir: str | None) -> Path | None:

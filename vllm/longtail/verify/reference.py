@@ -19,6 +19,7 @@ from vllm.longtail.tokenizer.folder import MODEL_CONFIG, Folder
 from vllm.longtail.tokenizer.hooks import repairing, with_repaired_tokenizer
 from vllm.longtail.tokenizer.locate import locate
 from vllm.longtail.tokenizer.report import quote_some
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from . import internvl
 from .dequantize import dequantized
@@ -39,7 +40,11 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         where = {"revision": checkpoint.revision, "cache_dir": checkpoint.download_dir}
-        path = locate(checkpoint.model, where)
+        # Only ModelScope's client knows where it put the engine's download.
+        downloaded = maybe_download_from_modelscope(
+            checkpoint.model, *where.values(), allow_patterns=MODEL_CONFIG
+        )
+        path = locate(downloaded or checkpoint.model, where)
         if path is None or not (path / MODEL_CONFIG).exists():
             raise CannotCompare(f"{checkpoint.model} has no {MODEL_CONFIG}")
         self._checkpoint, self._path = checkpoint, path
@@ -153,7 +158,10 @@ class Reference:
         if quantization := outer or inner or self._stated.get("quantization_config"):
             tensors = dequantized(tensors, quantization)
         weights = {name: in_float32(tensor) for name, tensor in tensors.items()}
-        model, report = model_class.from_pretrained(
+        # ModelScope's client wraps this method, and its wrapper demands a name.
+        load = getattr(model_class, "_from_pretrained_origin", model_class.from_pretrained)
+        model, report = load.__func__(
+            model_class,
             None,
             config=config,
             state_dict=internvl.convert_weights(weights)
