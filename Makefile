@@ -10,7 +10,7 @@ endif
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 python := .venv/bin/python
 
-.PHONY: help serve dev test lint wheel check-sm70 cuda-toolkit check-hip hip-toolkit gpu-check bench rebase venv
+.PHONY: help serve dev test lint wheel check-sm70 cuda-toolkit check-hip check-dtk hip-toolkit gpu-check bench rebase venv
 .NOTPARALLEL:
 
 help:
@@ -55,6 +55,9 @@ check-hip: hip-toolkit ## build the full wheel for TARGET (gfx906) and inspect i
 	wheel=$$(LONGTAIL_TARGET=$(or $(TARGET),gfx906) $(python) -m tools.wheel) && \
 	  $(python) -m tools.hip.check_wheel "$$wheel" && \
 	  $(python) -m tools.wheel_check "$$wheel"
+
+check-dtk: hip-toolkit ## build a Hygon wheel against a stand-in for DTK, and inspect it
+	$(python) -m tools.hip.check_dtk
 
 # The cross compiler takes HIP's headers from Triton, which comes with torch.
 hip-toolkit: venv ## fetch a HIP cross compiler into the cache, unless the machine has ROCm

@@ -1,7 +1,7 @@
 # The ROCm and Hygon images, on a vendor's image that has the toolkit, torch and Triton.
 # From the checkout's root (see docs/docker.md):
-#   docker build -f docker/Dockerfile.hip --build-arg TARGET=gfx906 \
-#       --build-arg BASE_IMAGE=aiinfos/vllm-gfx906-mobydick -t vllm-longtail:gfx906 .
+#   docker build -f docker/Dockerfile.hip --build-arg TARGET=gfx906 -t vllm-longtail:gfx906 \
+#       --build-arg BASE_IMAGE=aiinfos/vllm-gfx906-mobydick:v0.23.1rc0.x-rocm7.2.1-pytorch2.11.0 .
 ARG BASE_IMAGE
 
 FROM ${BASE_IMAGE} AS base

@@ -31,7 +31,11 @@ def install_requirements(package: Package) -> None:
     if package.target.vendor_torch:
         required = [*required, *vendor_pins()]
         if apart := held_back(package.checkout.staged):
-            pip_install(_VENV, "what would replace a package of the vendor's", ["--no-deps", *apart])
+            pip_install(
+                _VENV,
+                "what would replace a package of the vendor's",
+                ["--no-deps", *apart],
+            )
     elif package.target.torch_index:
         install_torch(package)
     pip_install(_VENV, "requirements", required)

@@ -71,7 +71,9 @@ def _describe(error: BaseException) -> str:
         ),
         "First error": _excerpt(failed.output) if failed else "",
     }
-    return "".join(f"## {title}\n{body}\n\n" for title, body in sections.items() if body)
+    return "".join(
+        f"## {title}\n{body}\n\n" for title, body in sections.items() if body
+    )
 
 
 def _trace(error: BaseException) -> str:

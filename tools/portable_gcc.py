@@ -39,7 +39,9 @@ def install() -> PortableGcc:
     prefix = conda.install("gcc", _GCC)
     old_libstdcxx = conda.install("libstdcxx", _OLD_LIBSTDCXX) / "lib/libstdc++.so.6"
     # Named for its flags, so that a change to them reconfigures every build.
-    recipe = repr([_flags(prefix, Path()), _link_spec(Path()), _libstdcxx(old_libstdcxx)])
+    recipe = repr(
+        [_flags(prefix, Path()), _link_spec(Path()), _libstdcxx(old_libstdcxx)]
+    )
     digest = hashlib.sha256(recipe.encode()).hexdigest()
     folder = cache_dir() / "portable-gcc" / digest[:12]
     create_once(folder, lambda partial: _write(partial, folder, prefix, old_libstdcxx))

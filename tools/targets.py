@@ -106,7 +106,15 @@ TARGETS = {
 
 def table_for_doctor() -> str:
     """The table as vllm.longtail.doctor reads it from an installed wheel."""
-    columns = "name hardware cards cuda_major torch_index compiled needs_dtk".split()
+    columns = [
+        "name",
+        "hardware",
+        "cards",
+        "cuda_major",
+        "torch_index",
+        "compiled",
+        "needs_dtk",
+    ]
     rows = [{c: getattr(target, c) for c in columns} for target in TARGETS.values()]
     return json.dumps({"version": 1, "targets": rows}, indent=2) + "\n"
 

@@ -90,7 +90,9 @@ def test_sm70_image_gets_the_driver_and_demands_no_release_of_it():
     text = (ROOT / "docker/Dockerfile").read_text()
     assert "\nFROM ubuntu:24.04 AS base-sm70\n" in text
     final_stage = text.rpartition("\nFROM ")[2]
-    assert "NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute" in final_stage
+    assert (
+        "NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute" in final_stage
+    )
 
 
 def test_release_needs_no_variable_for_the_public_targets():

@@ -25,7 +25,9 @@ def dcus(tmp_path, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
 
     def describe(*sockets):
-        write_machine(tmp_path, [K100_AI | {"device": {"numa_node": s}} for s in sockets])
+        write_machine(
+            tmp_path, [K100_AI | {"device": {"numa_node": s}} for s in sockets]
+        )
         facts = gather.gather(amd.read_driver(), {})
         (target,) = (t for t in facts.wheel.all_targets if t.name == "gfx928")
         return replace(facts, wheel=replace(facts.wheel, target=target))

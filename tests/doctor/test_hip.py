@@ -223,7 +223,7 @@ def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
     result = dcus("doctor", "--json", cards=[MI50], target="gfx906", broken=broken)
     finding = json.loads(result.stdout)["findings"][0]
     assert (result.returncode, finding["code"]) == (1, "wrong-rocblas")
-    assert "(Aborted). It printed \"rocBLAS error: Cannot read" in finding["problem"]
+    assert '(Aborted). It printed "rocBLAS error: Cannot read' in finding["problem"]
     assert finding["command"] == "docker pull aiinfos/vllm-gfx906-mobydick"
 
 

@@ -41,7 +41,9 @@ def test_a_wrong_exp_and_a_launch_that_does_nothing_fail():
 
 def test_a_header_that_tritons_module_lacks_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    (failure,) = run_each([lambda: compile_module_from_src("#include <no.h>", "m")], 120)
+    (failure,) = run_each(
+        [lambda: compile_module_from_src("#include <no.h>", "m")], 120
+    )
     assert subprocess.CalledProcessError.__name__ in failure.reason
     assert "no.h" in finding(failure, "sm70").problem.partition("It printed")[2]
     assert "libc6-dev" in finding(failure, "sm70").command

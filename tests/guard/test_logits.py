@@ -86,7 +86,9 @@ def test_the_remedy_fits_the_request():
     assert "--dtype bfloat16" in gated_delta and "--dtype float32" not in gated_delta
     assert "vllm verify" in plain
     assert "--dtype" not in plain
-    full = explanation(torch.float16, runs_in_float32=True, has_media=True, has_adapter=True)
+    full = explanation(
+        torch.float16, runs_in_float32=True, has_media=True, has_adapter=True
+    )
     for words in ("encoder", "--dtype float32", "LoRA", '{"check_logits": false}'):
         assert words in full
 

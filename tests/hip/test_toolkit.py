@@ -21,16 +21,20 @@ def test_the_newest_dtk_is_found_unless_another_is_named(install_dtk, monkeypatc
     named, newest = install_dtk("26.10"), install_dtk("27.04.1")
     assert str(toolkit.find_toolkit(["gfx928"])) == f"DTK 27.04 in {newest}"
     monkeypatch.setenv("ROCM_PATH", str(named))
-    # A Z100L is gfx906, with DTK.
-    assert toolkit.find_toolkit(["gfx906"]).root == named
+    assert toolkit.find_toolkit(["gfx928"]).root == named
+
+
+def test_dtk_26_04_will_do(install_dtk):
+    root = install_dtk("26.04.3")
+    assert toolkit.find_toolkit(["gfx928"]).root == root
 
 
 def test_an_old_dtk_gets_one_message_that_names_the_release_needed(install_dtk):
-    root = install_dtk("26.04.3")
+    root = install_dtk("25.04.3")
     with pytest.raises(BuildError) as error:
         toolkit.find_toolkit(["gfx936"])
-    assert "gfx936 needs Hygon's DTK 26.10 or newer" in str(error.value)
-    assert f"{root} is DTK 26.04, which is too old" in str(error.value)
+    assert "gfx936 needs Hygon's DTK 26.04 or newer" in str(error.value)
+    assert f"{root} is DTK 25.04, which is too old" in str(error.value)
 
 
 def test_rocm_is_found_but_not_for_hygons_chips(install_dtk, opt):

@@ -23,9 +23,15 @@ def amx_processor(monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "compiles"),
-    [({}, False), ({"optimization_level": 3}, True), ({"compilation_config": {"mode": 3}}, True)],
+    [
+        ({}, False),
+        ({"optimization_level": 3}, True),
+        ({"compilation_config": {"mode": 3}}, True),
+    ],
 )
-def test_torch_compile_is_used_only_when_asked_for(tmp_path, monkeypatch, flags, compiles):
+def test_torch_compile_is_used_only_when_asked_for(
+    tmp_path, monkeypatch, flags, compiles
+):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the platform sets several
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     arguments = EngineArgs(str(tmp_path), skip_tokenizer_init=True, **flags)

@@ -24,7 +24,7 @@ def needing(build_library, tmp_path):
 @pytest.mark.parametrize(
     ("soname", "version", "tag"),
     [
-        ("libc.so.6", "GLIBC_2.17", "manylinux_2_17_x86_64"),
+        ("libc.so.6", "GLIBC_2.17", "manylinux_2_28_x86_64"),
         ("libc.so.6", "GLIBC_2.34", "manylinux_2_34_x86_64"),
         ("libstdc++.so.6", "GLIBCXX_3.4.30", "manylinux_2_35_x86_64"),
     ],

@@ -1,6 +1,8 @@
 import pytest
 
+from tools import toolchain
 from tools.errors import BuildError
+from tools.kernels import build as kernels
 from tools.sm70 import build, toolkit
 
 
@@ -23,6 +25,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_PATH", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path / "on-path" / "bin"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(toolkit, "cxx_compiler", lambda: "g++")
     monkeypatch.setattr(toolkit, "_SYSTEM_FOLDER", tmp_path / "local")
     monkeypatch.setattr(
         toolkit.conda,
@@ -33,7 +36,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def test_no_toolkit_names_the_remedy(machine):
-    with pytest.raises(BuildError, match=r"(?s)none was found.*make cuda-toolkit"):
+    with pytest.raises(BuildError, match=r"(?s)none will do.*make cuda-toolkit"):
         toolkit.find_toolkit()
 
 
@@ -71,10 +74,9 @@ def test_the_users_toolkits_come_before_the_cache(machine, monkeypatch):
     assert toolkit.find_toolkit().version == (12, 2)
 
 
-def test_the_remedy_works_beside_cuda_13(machine, monkeypatch):
+def test_cuda_12_is_fetched_beside_cuda_13(machine, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(make_toolkit(machine / "on-path", "13.0")))
-    cached = toolkit.install()
-    assert toolkit.find_toolkit().root == cached
+    assert toolkit.provide_toolkit().version == (12, 6)
 
 
 def test_a_host_compiler_that_nvcc_rejects_is_named(tmp_path, monkeypatch):
@@ -82,7 +84,14 @@ def test_a_host_compiler_that_nvcc_rejects_is_named(tmp_path, monkeypatch):
     too_new.write_text('#!/bin/sh\nexec c++ -w -U__GNUC__ -D__GNUC__=99 "$@"\n')
     too_new.chmod(0o755)
     monkeypatch.setenv("CXX", str(too_new))
-    with pytest.raises(
-        BuildError, match=r"(?s)g\+\+-99.*unsupported GNU.*CXX=g\+\+-12"
-    ):
+    with pytest.raises(BuildError, match=r"(?s)g\+\+-99.*unsupported GNU.*Unset CXX"):
         build.cmake_arguments()
+
+
+def test_the_kernels_of_gpu_check_get_a_toolkit_and_the_named_compiler(
+    machine, monkeypatch
+):
+    monkeypatch.setattr(toolkit, "cxx_compiler", toolchain.cxx_compiler)
+    monkeypatch.setenv("CXX", "/bin/sh")
+    monkeypatch.setattr(kernels, "_build", lambda *arguments: arguments[-1])
+    assert "-DCMAKE_CUDA_HOST_COMPILER=/bin/sh" in kernels.build_for_sm70()

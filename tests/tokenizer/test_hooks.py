@@ -2,14 +2,12 @@
 
 import copy
 import itertools
-import os
-import subprocess
-from pathlib import Path
-from tests.tools.mirror import serve_mirror
 import logging
 import multiprocessing
+import os
 import pickle
 import re
+import subprocess
 import sys
 import tempfile
 import types
@@ -39,6 +37,7 @@ from tests.tokenizer.checkpoints import (
     update,
     verdict,
 )
+from tests.tools.mirror import serve_mirror
 from vllm.config import ModelConfig
 from vllm.longtail.tokenizer import TokenizerError
 from vllm.longtail.tokenizer.hooks import repairing
@@ -187,8 +186,19 @@ def test_a_gated_repository_is_not_taken_for_a_typo(tmp_path, code, words):
     with serve_mirror() as hub:
         hub.faults, hub.headers = {"": itertools.repeat(401)}, {"X-Error-Code": code}
         result = subprocess.run(
-            [Path(sys.executable).with_name("vllm"), "tokenizer", "check", "someone/model"],
-            env=os.environ | {"HF_ENDPOINT": hub.url(), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"},
+            [
+                Path(sys.executable).with_name("vllm"),
+                "tokenizer",
+                "check",
+                "someone/model",
+            ],
+            env=os.environ
+            | {
+                "HF_ENDPOINT": hub.url(),
+                "HF_HOME": str(tmp_path),
+                "HF_HUB_OFFLINE": "0",
+                "no_proxy": "127.0.0.1",
+            },
             capture_output=True,
             text=True,
         )

@@ -26,7 +26,9 @@ def test_compile_follows_sources_and_settings(tmp_path):
     source.write_text("int main() { return BASE + 1; }")
 
     def answer(base):
-        CMakeProject(tmp_path, program.parent, cxx_compiler(), [f"-DBASE={base}"]).build()
+        CMakeProject(
+            tmp_path, program.parent, cxx_compiler(), [f"-DBASE={base}"]
+        ).build()
         return subprocess.run(program).returncode
 
     assert answer(10) == 11

@@ -2,13 +2,17 @@
 behind a proxy."""
 
 import os
-import ssl
-import subprocess
 from itertools import repeat
 
 import pytest
 
-from tests.tools.mirror import self_signed, CUT_SHORT, HANG_UP, serve_mirror, serve_socks
+from tests.tools.mirror import (
+    CUT_SHORT,
+    HANG_UP,
+    self_signed,
+    serve_mirror,
+    serve_socks,
+)
 from tools import index, network
 
 PAGE, FILE = "/simple/tool/", "tool-1.0.tar.gz"

@@ -11,11 +11,15 @@ from tools.binaries.elf import read_linkage
 
 
 def platform_tag(libraries: Iterable[Path]) -> str:
-    """Return the oldest manylinux tag whose glibc and libstdc++ will do.
+    """Return manylinux_2_28, which torch needs, or the later tag that `libraries` do.
 
     Only symbol versions count. `auditwheel show` would also want torch's libraries
     and the driver inside the wheel, where they do not belong.
     """
     used = {str(path): set(read_linkage(path).symbol_versions) for path in libraries}
     policies = WheelPolicies(libc=Libc.GLIBC, arch=Architecture.detect())
-    return policies.versioned_symbols_policy(used).name
+    oldest = policies.get_policy_by_name(
+        f"manylinux_2_28_{Architecture.detect().value}"
+    )
+    needed = policies.versioned_symbols_policy(used)
+    return min(oldest, needed, key=lambda policy: policy.priority).name

@@ -59,7 +59,9 @@ def main() -> None:
         (wheel,) = Path(scratch).glob("*.whl")
         table = exclusions.load(family=HIP)
         if problems := check_wheel(wheel, table, code_for=fake_dtk.NEAREST_CHIP):
-            raise BuildError("\n  ".join([f"{wheel.name} fails its checks:", *problems]))
+            raise BuildError(
+                "\n  ".join([f"{wheel.name} fails its checks:", *problems])
+            )
     print(f"{wheel.name} builds with clang 17. It has not met the real DTK.")
 
 

@@ -43,7 +43,9 @@ def check_wheel(wheel: Path, table: Exclusions, code_for: str = "") -> list[str]
             raise BuildError(f"{wheel} is not a wheel for an AMD or Hygon chip.")
         toolkit = find_toolkit([chip])
         if toolkit.kind == DTK and not code_for:
-            announce("DTK's device code cannot be disassembled. Only its chip is checked")
+            announce(
+                "DTK's device code cannot be disassembled. Only its chip is checked"
+            )
             device_code = check_targets(libraries, chip)
         else:
             objdump = toolkit.tool("llvm-objdump")

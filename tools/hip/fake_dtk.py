@@ -96,7 +96,9 @@ def install_toolkit(root: Path, base: Toolkit, release: str = "26.04") -> None:
     for name in ("llvm-cxxfilt", "llvm-objdump", "llvm-readelf"):
         (root / "dcc/bin" / name).symlink_to(base.tool(name))
     (root / "llvm").symlink_to("dcc")
-    _empty_library(root / "hip/lib/libgalaxyhip.so.5", base, base.runtime, ("hip", "__hip"))
+    _empty_library(
+        root / "hip/lib/libgalaxyhip.so.5", base, base.runtime, ("hip", "__hip")
+    )
     (root / "hip/lib/libamdhip64.so").symlink_to("libgalaxyhip.so.5")
 
 
@@ -113,7 +115,9 @@ def install_torch(site: Path, base: Toolkit) -> None:
         )
     _write(torch / "__init__.py", "raise ImportError('libgalaxyhip.so.5')\n")
     shim = ("aoti_torch_", "torch_")
-    _empty_library(torch / "lib/libtorch_hip.so", base, public / "lib/libtorch_cuda.so", shim)
+    _empty_library(
+        torch / "lib/libtorch_hip.so", base, public / "lib/libtorch_cuda.so", shim
+    )
     (torch / "lib/libtorch_cpu.so").symlink_to(public / "lib/libtorch_cpu.so")
     hipify = import_module("torch.utils.hipify.hipify_python")
     convert_torch_headers(hipify, public, torch / "include")
@@ -142,7 +146,9 @@ def _edit_hipify(script: Path) -> None:
     text = script.read_text()
     for old, new in _HIPIFY_EDITS.items():
         if text.count(old) != 1:
-            raise BuildError(f"torch's hipify no longer has {old!r}. Update {__file__}.")
+            raise BuildError(
+                f"torch's hipify no longer has {old!r}. Update {__file__}."
+            )
         text = text.replace(old, new)
     script.write_text(text + _HIPIFY_TABLES)
 

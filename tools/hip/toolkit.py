@@ -238,7 +238,9 @@ def _try(toolkit: Toolkit, targets: tuple[str, ...]) -> Toolkit | str:
         gcc = _use_gcc(toolchain.system_cxx_compiler())
         if not _probe(mended := replace(toolkit, host_flags=(gcc,)), targets):
             return mended
-    return f"fails for {', '.join(targets)}: {probe.explain(fault)}" if fault else toolkit
+    return (
+        f"fails for {', '.join(targets)}: {probe.explain(fault)}" if fault else toolkit
+    )
 
 
 def _probe(toolkit: Toolkit, targets: Sequence[str]) -> str:

@@ -96,7 +96,9 @@ _CAUSES = (
     Cause("out of memory|busy or unavailable", _free_the_card, "card-busy"),
     Cause("rocBLAS error.*Tensile", _replace_rocblas, "wrong-rocblas"),
     Cause("unsupported target: 'gfx|Unknown arch: gfx", _replace_triton),
-    Cause("HSACOError: File operation failed|not found under .*llvm", _install_hygons_llvm),
+    Cause(
+        "HSACOError: File operation failed|not found under .*llvm", _install_hygons_llvm
+    ),
     Cause(r"libgalaxyhip\S* cannot open", _load_dtk),
     Cause("RuntimeError: [2-9] active drivers", _leave_one_back_end),
     Cause("Numpy is not available", _install_numpy_1),

@@ -135,7 +135,10 @@ def stale_add_on(facts: Facts, target: Target) -> Iterator[Finding]:
                 f"{name} {version} is built for another {other[0]}. The engine ignores "
                 "it, but whatever imports it first may crash."
             )
-            remedy = "The engine needs no add-on. Remove it", pip(facts, "uninstall", name)
+            remedy = (
+                "The engine needs no add-on. Remove it",
+                pip(facts, "uninstall", name),
+            )
             if name == "flash_attn":
                 remedy = (
                     "Keep it: Hygon's torch calls its library for attention. Install "

@@ -77,7 +77,9 @@ def enlarge_shared_memory(facts: Facts) -> Remedy:
 def select_cards(facts: Facts, cards: Iterable[Card]) -> str:
     indices = ",".join(str(card.index) for card in cards)
     if facts.driver.vendor == "NVIDIA":
-        return f"export CUDA_DEVICE_ORDER=PCI_BUS_ID {facts.selection.variable}={indices}"
+        return (
+            f"export CUDA_DEVICE_ORDER=PCI_BUS_ID {facts.selection.variable}={indices}"
+        )
     first, variable, last = amd.VARIABLES
     return f"unset {first} {last}; export {variable}={indices}"
 

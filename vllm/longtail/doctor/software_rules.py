@@ -6,7 +6,14 @@ from collections.abc import Iterable, Iterator
 from .architectures import runs_on
 from .facts import UNKNOWN_CHIP, Facts, Target
 from .findings import Finding, Severity, fatal
-from .remedies import (apt_install, enlarge_shared_memory, install_compiler, install_torch, install_wheel, pip)
+from .remedies import (
+    apt_install,
+    enlarge_shared_memory,
+    install_compiler,
+    install_torch,
+    install_wheel,
+    pip,
+)
 
 _MIB = 2**20
 # Upstream's queues take 160 MiB and 240 MiB a worker as they fill; NCCL takes more.

@@ -15,7 +15,9 @@ def numpy_fails(failure: Failure, facts: Facts, target: Target) -> Finding:
     return _explain("numpy-fails", step, failure, remedy, facts, target)
 
 
-def triton_fails(device: str, failure: Failure, facts: Facts, target: Target) -> Finding:
+def triton_fails(
+    device: str, failure: Failure, facts: Facts, target: Target
+) -> Finding:
     sentence, command = install_torch(facts, target)
     remedy = f"The engine cannot run without Triton. {sentence}", command
     step = f"A small Triton kernel ({device})"
@@ -38,7 +40,9 @@ def self_test_fails(
 
 def engine_fails(failure: Failure, facts: Facts, target: Target) -> Finding:
     remedy = install_wheel(facts, target)
-    return _explain("engine-fails", "Loading the engine", failure, remedy, facts, target)
+    return _explain(
+        "engine-fails", "Loading the engine", failure, remedy, facts, target
+    )
 
 
 def bad_all_reduce(

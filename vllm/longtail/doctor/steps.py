@@ -111,5 +111,7 @@ def _attempt(step: Callable[[], Result], log: Path) -> Result | Stopped:
 def _complaints(log: Path, reason: str) -> tuple[str, ...]:
     with log.open(errors="replace") as file:
         lines = (line.strip() for line in file if _COMPLAINT.search(line))
-        new = dict.fromkeys(line[:_KEPT_COLUMNS] for line in lines if line not in reason)
+        new = dict.fromkeys(
+            line[:_KEPT_COLUMNS] for line in lines if line not in reason
+        )
     return tuple(new)[:_KEPT_LINES]

@@ -159,7 +159,9 @@ class Reference:
             tensors = dequantized(tensors, quantization)
         weights = {name: in_float32(tensor) for name, tensor in tensors.items()}
         # ModelScope's client wraps this method, and its wrapper demands a name.
-        load = getattr(model_class, "_from_pretrained_origin", model_class.from_pretrained)
+        load = getattr(
+            model_class, "_from_pretrained_origin", model_class.from_pretrained
+        )
         model, report = load.__func__(
             model_class,
             None,
