@@ -33,7 +33,7 @@ def install_requirements(package: Package) -> None:
         if apart := held_back(package.checkout.staged):
             pip_install(
                 _VENV,
-                "what would replace a package of the vendor's",
+                "held-back packages",
                 ["--no-deps", *apart],
             )
     elif package.target.torch_index:

@@ -216,8 +216,9 @@ def test_an_mi50s_triton_is_judged_by_compiling(dcus):
 
 def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
     printed = (
-        "\nrocBLAS error: Cannot read /venv/torch/lib/rocblas/library/TensileLibrary.dat"
-        ": Illegal seek for GPU arch : gfx906\n List of available TensileLibrary Files :"
+        "\nrocBLAS error: Cannot read /venv/torch/lib/rocblas/library/"
+        "TensileLibrary.dat: Illegal seek for GPU arch : gfx906\n"
+        " List of available TensileLibrary Files :"
     )
     broken = "__matmul__", printed, None
     result = dcus("doctor", "--json", cards=[MI50], target="gfx906", broken=broken)

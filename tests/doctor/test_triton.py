@@ -66,7 +66,7 @@ def test_a_header_that_tritons_module_lacks_is_named(monkeypatch, tmp_path):
         ),
         (
             "gfx936",
-            "RuntimeError: 2 active drivers ([<class 'triton.backends.hcu.driver.HCUDriv",
+            "RuntimeError: 2 active drivers ([<class 'triton.backends.hcu.driver.",
             "libcuda.so.1",
         ),
         ("gfx928", "KeyError: 'unforeseen'", "Triton of Hygon's image"),

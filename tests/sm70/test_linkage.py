@@ -32,23 +32,23 @@ def needing(build_library, tmp_path):
 def test_the_tag_follows_the_symbol_versions(needing, soname, version, tag):
     libraries = [needing(soname, version), needing("libc.so.6", "GLIBC_2.2.5")]
     assert platform_tag(libraries) == tag
-    assert list(check_tag(tag, libraries)) == []
-    (problem,) = check_tag("manylinux_2_5_x86_64", libraries)
+    assert (list(check_tag(tag, libraries)) == []) == ("2_28" in tag)
+    problem = next(check_tag("manylinux_2_5_x86_64", libraries))
     assert f"its symbols make it {tag}" in problem
 
 
 @pytest.mark.parametrize(
     ("soname", "version"),
     [
-        ("libc.so.6", "GLIBC_2.36"),
+        ("libc.so.6", "GLIBC_2.29"),
         ("libc.so.6", "GLIBC_2.999"),
         ("libstdc++.so.6", "GLIBCXX_3.4.32"),
     ],
 )
-def test_symbols_newer_than_ubuntu_22_04_fail(needing, soname, version):
+def test_symbols_newer_than_manylinux_2_28_fail(needing, soname, version):
     libraries = [needing(soname, version)]
     (problem,) = check_tag(platform_tag(libraries), libraries)
-    assert "will not load on Ubuntu 22.04" in problem
+    assert "Unset CXX" in problem
 
 
 def test_cuda_12_libraries_and_origin_pass(needing):

@@ -38,7 +38,7 @@ def vllm_rs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rust")
     with zipfile.ZipFile(fetch_wheel(Checkout().pin)) as wheel:
         program = wheel.extract("vllm/vllm-rs", folder)
-    os.chmod(program, 0o755)
+    (folder / "vllm/vllm-rs").chmod(0o755)
     return program
 
 

@@ -1,7 +1,6 @@
 """The fetched compiler makes libraries that load on old systems, with no system gcc."""
 
 import ctypes
-import os
 import subprocess
 
 import pytest
@@ -43,7 +42,7 @@ def test_the_machines_own_programs_are_not_hidden(tmp_path, monkeypatch):
     (tmp_path / "system/gcc").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "system"))
     toolchain.link_missing_programs(tmp_path / "venv")
-    linked = os.listdir(tmp_path / "venv")
+    linked = [path.name for path in (tmp_path / "venv").iterdir()]
     assert "g++" in linked and "gcc" not in linked
 
 

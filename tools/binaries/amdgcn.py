@@ -96,7 +96,7 @@ def disassemble(binary: Path, objdump: Path) -> Iterator[Kernel]:
 
 
 def named_targets(binary: Path) -> set[str]:
-    """The chips that its bundles name. This also reads DTK's, whose format is its own."""
+    """The chips that its bundles name. DTK's do too, in a format of their own."""
     found = re.findall(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]+)", binary.read_bytes())
     return {name.decode() for name in found}
 

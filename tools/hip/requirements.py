@@ -75,7 +75,7 @@ def vendor_pins() -> list[str]:
 
 
 def _installed_apart() -> dict[str, list[str]]:
-    """Packages that would make pip replace one of the vendor's, with what each needs."""
+    """Packages that would make pip replace one of the vendor's, and their needs."""
     apart = {}
     # Where the vendor's Triton has another name, such as triton-rocm, pip would unpack
     # the index's over it.

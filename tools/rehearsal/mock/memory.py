@@ -29,8 +29,8 @@ def place(tensor: torch.Tensor, card: int | None = None) -> torch.Tensor:
 
 
 def mark_uninitialized(tensor: torch.Tensor) -> None:
-    """Floats become NaN, so that a read before a write shows in the answer. So do bytes,
-    which are workspaces. Indices become 0, since start-up skips kernels that set them."""
+    """Floats and bytes (workspaces) become NaN, so that a read before a write shows in
+    the answer. Indices become 0, since start-up skips kernels that set them."""
     if tensor.is_cpu:
         may_be_floats = tensor.is_floating_point() or tensor.dtype == torch.uint8
         byte = _NAN_IN_EVERY_FORMAT if may_be_floats else 0

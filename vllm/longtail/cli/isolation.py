@@ -148,7 +148,7 @@ def _end(connection: Connection, job: _Job) -> None:
     job.process.kill()
     job.process.join(_DYING_SECONDS)
     # A process that waits on a dead network mount or a hung card cannot be killed.
-    # multiprocessing would wait for it when we exit, and has no public way to forget it.
+    # multiprocessing would wait for it at exit, and has no public way to forget it.
     multiprocessing.process._children.discard(job.process)  # type: ignore[attr-defined]
     connection.close()
     job.scratch.cleanup()

@@ -1,4 +1,4 @@
-"""Time a small all-reduce between cards, with one process for each, as the engine has."""
+"""Time a small all-reduce between cards, with a process for each, as in the engine."""
 
 import os
 import statistics
@@ -36,7 +36,7 @@ class AllReduce:
 
 
 def time_all_reduce(facts: Facts, seconds: float) -> list[AllReduce]:
-    """As the environment has it and, if that goes badly, without peer-to-peer copies."""
+    """As the environment has it and, if that goes badly, without direct copies."""
     first = _attempt(facts, os.environ.get(NO_P2P) == "1", seconds)
     if first.is_healthy or first.p2p_disabled:
         return [first]

@@ -45,8 +45,8 @@ def _replace_rocblas(facts: Facts, target: Target) -> Remedy:
 def _replace_triton(facts: Facts, target: Target) -> Remedy:
     if target.needs_dtk:
         sentence = (
-            f"Only a Triton of Hygon's can compile for {target.name}, and not every one "
-            "does: recent ones leave out the K100 (gfx926). Take one that lists this "
+            f"Only a Triton of Hygon's can compile for {target.name}, and not all "
+            "do: recent ones leave out the K100 (gfx926). Take one that lists this "
             "chip from Hygon. To see what is installed"
         )
         return sentence, pip(facts, "show", "triton")
@@ -59,8 +59,8 @@ def _replace_triton(facts: Facts, target: Target) -> Remedy:
 
 def _install_hygons_llvm(facts: Facts, target: Target) -> Remedy:
     return (
-        "Hygon's Triton calls a clang in /opt/dtk/aillvm, which DTK's base images lack. "
-        "Install it from Hygon (Triton 3.7 needs the dtk_llvm_aicc package too)",
+        "Hygon's Triton calls a clang in /opt/dtk/aillvm, which DTK's base images "
+        "lack. Install it from Hygon (Triton 3.7 needs the dtk_llvm_aicc package too)",
         f"curl -fLO {_HYGON_LLVM} && bash dtk_llvm.run --dtk_dir /opt/dtk",
     )
 

@@ -65,7 +65,7 @@ def read_packages() -> dict[str, tuple[str, ...]]:
 
 def engine_path() -> str:
     """PATH as the engine has it. A compiler that the build fetched is beside Python."""
-    folders = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    folders = os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)
     return os.pathsep.join(folders)
 
 

@@ -9,7 +9,7 @@ from .facts import Card, Facts, Target
 Remedy = tuple[str, str]
 
 # Its torch and Triton are built for gfx906, with the rocBLAS kernels that others lack.
-_GFX906_IMAGE = "aiinfos/vllm-gfx906-mobydick"
+_GFX906_IMAGE = "aiinfos/vllm-gfx906-mobydick:v0.23.1rc0.x-rocm7.2.1-pytorch2.11.0"
 
 
 def pip(facts: Facts, *arguments: str) -> str:
@@ -19,8 +19,8 @@ def pip(facts: Facts, *arguments: str) -> str:
 def install_torch(facts: Facts, target: Target) -> Remedy:
     if target.name == "gfx906":
         sentence = (
-            "Build in an image whose torch (2.11 or newer), rocBLAS and Triton are made "
-            "for gfx906, such as this one"
+            "Build in an image whose torch (2.11 or newer), rocBLAS and Triton are "
+            "made for gfx906, such as this one"
         )
         return sentence, f"docker pull {_GFX906_IMAGE}"
     if target.is_hip:
@@ -54,8 +54,8 @@ def install_compiler(facts: Facts, with_headers: bool = False) -> Remedy:
     headers = f" python{facts.host.python_version}-dev" if with_headers else ""
     sentence, command = apt_install(facts, f"gcc libc6-dev{headers}")
     without_root = (
-        "Without root, `make serve` in a checkout fetches a compiler, and conda-forge's "
-        "gcc and gxx will do too"
+        "Without root, `make serve` in a checkout fetches a compiler, and "
+        "conda-forge's gcc and gxx will do too"
     )
     return f"{without_root}. {sentence}", command
 

@@ -19,7 +19,7 @@ _TOLERANCE = 0.01
 
 
 @triton.jit
-def _attention_weights(
+def _attention_weights(  # noqa: ANN202
     output: tl.tensor, queries: tl.tensor, keys: tl.tensor, size: tl.constexpr
 ):  # Triton reads annotations, and takes none for the result.
     """Has what the engine's kernels have: a product, reductions and an exp."""
@@ -32,7 +32,7 @@ def _attention_weights(
 def computes_right() -> bool:
     # A cached kernel would hide a compiler that no longer works.
     os.environ.update(PATH=engine_path(), TRITON_ALWAYS_COMPILE="1")
-    # The engine does without Triton if two back ends claim the card, whatever this says.
+    # If two back ends claim the card, the engine has no Triton, whatever this says.
     os.environ.pop("TRITON_DEFAULT_BACKEND", None)
     torch.manual_seed(0)
     queries, keys = (torch.randn(2, _SIZE, _SIZE) / 2).half()

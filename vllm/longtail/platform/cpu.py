@@ -1,4 +1,4 @@
-"""The cpu wheel's defaults, and its kernels: one AVX2 build where upstream has three."""
+"""The cpu wheel's defaults, and its one AVX2 build of upstream's kernels."""
 
 import importlib
 from collections.abc import Mapping
