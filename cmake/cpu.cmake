@@ -43,7 +43,7 @@ target_link_directories(upstream_cpu PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(upstream_cpu PRIVATE torch_cpu c10)
 
 # The bindings register the oneDNN ops only when compiled for AVX2, so leaving that
-# one file without the flags drops oneDNN, and needs no patch.
+# one file without the flags drops oneDNN.
 list(FILTER sources EXCLUDE REGEX "/torch_bindings\\.cpp$")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
 

@@ -54,6 +54,7 @@ def test_kernels_that_do_not_load_are_an_error(monkeypatch):
 def test_kernels_are_loaded_without_onednn():
     current_platform.import_kernels()
     assert hasattr(torch.ops._C, "rms_norm")
+    assert hasattr(torch.ops._C, "cpu_topk_topp_exact")
     assert not hasattr(torch.ops._C, "onednn_mm")
 
 

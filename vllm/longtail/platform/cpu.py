@@ -22,6 +22,7 @@ def apply_defaults(config: "VllmConfig") -> None:
     is_asked = config.optimization_level > OptimizationLevel.O2
     if is_runtime_default(compilation.mode) and not is_asked:
         compilation.mode = CompilationMode.NONE
+        config.kernel_config.enable_jit_warmup = False
 
 
 def import_kernels() -> None:
