@@ -113,6 +113,28 @@ def test_layers_that_we_do_not_keep_in_range_are_not_run_in_fp16(on_v100):
     assert "does not support float16" in record.error
 
 
+def choose_pipeline_transport():
+    from unittest import mock
+
+    from vllm.distributed import parallel_state, pp_transport
+    from vllm.distributed.pp_transport import copy_engine
+
+    parallel_state.get_pp_group = lambda: mock.Mock(world_size=2)
+    pp_transport.intermediate_tensor_specs = mock.Mock()
+    pp_transport.NcclTransport = lambda *_: mock.Mock(kind="nccl")
+    copy_engine.CopyEngineTransport = lambda *_: mock.Mock(kind="ipc", broadcasts={})
+    return pp_transport.create_pp_transport(None, None, None).kind
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("auto", "nccl"), ("copy_engine", "ipc")])
+def test_pipeline_stages_use_nccl_even_on_nvlink(on_v100, mode, kind):
+    variables = {"VLLM_PP_TRANSPORT": mode}
+    record = on_v100(
+        choose_pipeline_transport, cards=Cards(2, nvlink=True), environment=variables
+    )
+    assert record.result == kind
+
+
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("nvlink", [False, True])
 def test_custom_all_reduce_needs_nvlink(on_v100, count, nvlink):

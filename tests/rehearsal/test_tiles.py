@@ -11,14 +11,15 @@ from tools.sm70.toolkit import find_toolkit
 MOST_SPILLED_BYTES = 256
 
 
-def compile_experts():
+def zeros(*shape, dtype="half"):
     import torch
 
+    return torch.zeros(shape, dtype=getattr(torch, dtype), device="cuda")
+
+
+def compile_experts():
     from tools.rehearsal.mock import interpreter
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
-
-    def zeros(*shape, dtype=torch.half):
-        return torch.zeros(shape, dtype=dtype, device="cuda")
 
     for tokens in (16, 64, 256, 1024):
         with interpreter.paused():
@@ -26,8 +27,8 @@ def compile_experts():
                 zeros(tokens, 2048),
                 zeros(4, 2 * 768, 2048),
                 zeros(4, 2048, 768),
-                zeros(tokens, 2, dtype=torch.float),
-                zeros(tokens, 2, dtype=torch.int32),
+                zeros(tokens, 2, dtype="float"),
+                zeros(tokens, 2, dtype="int32"),
             )
 
 
@@ -37,25 +38,74 @@ def compile_gated_delta():
     from tools.rehearsal.mock import interpreter
     from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
 
-    def zeros(*shape, dtype=torch.half):
-        return torch.zeros(shape, dtype=dtype, device="cuda")
-
     # The heads of Qwen3.5-27B.
     with interpreter.paused():
         chunk_gated_delta_rule(
             q=zeros(1, 64, 16, 128),
             k=zeros(1, 64, 16, 128),
             v=zeros(1, 64, 48, 128),
-            g=zeros(1, 64, 48, dtype=torch.float),
-            beta=zeros(1, 64, 48, dtype=torch.float),
-            initial_state=zeros(1, 48, 128, 128, dtype=torch.float),
+            g=zeros(1, 64, 48, dtype="float"),
+            beta=zeros(1, 64, 48, dtype="float"),
+            initial_state=zeros(1, 48, 128, 128, dtype="float"),
             output_final_state=True,
             cu_seqlens=torch.tensor([0, 64], dtype=torch.int32, device="cuda"),
         )
 
 
+def compile_lora():
+    from tools.rehearsal.mock import interpreter
+    from vllm.lora.ops.triton_ops import LoRAKernelMeta, lora_expand, lora_shrink
+
+    for tokens, rank in ((16, 16), (512, 64)):
+        adapters = LoRAKernelMeta.make(1, tokens, "cuda")
+        adapters.prepare_tensors(zeros(tokens, dtype="int32"))
+        mapping = adapters.meta_args(tokens, False)
+        x, narrow = zeros(tokens, 4096), zeros(1, tokens, rank, dtype="float")
+        with interpreter.paused():
+            lora_shrink(x, [zeros(1, rank, 4096)], narrow, *mapping, 1.0)
+            lora_expand(narrow, [zeros(1, 4096, rank)], x, *mapping)
+
+
+def compile_expert_lora():
+    import torch
+
+    from tools.rehearsal.mock import interpreter
+    from vllm.lora.layers.utils import try_get_optimal_moe_lora_config
+    from vllm.lora.ops.triton_ops import fused_moe_lora
+
+    names = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
+    names += ("num_warps", "num_stages", "SPLIT_K")
+    shapes = (8, 2 * 768, 2048), (8, 2048, 768)
+    for tokens, rank in ((16, 16), (128, 64), (512, 16), (512, 64)):
+        shrink, expand = (
+            try_get_optimal_moe_lora_config(
+                f"fused_moe_lora_w13_{op}", *shapes, rank, 2, None, tokens, 2
+            )
+            for op in ("shrink", "expand")
+        )
+        with interpreter.paused():
+            fused_moe_lora(
+                *(zeros(tokens, 2, 2 * 768), zeros(tokens, 2048)),
+                *([zeros(1, 8, rank, 2048)] * 2, [zeros(1, 8, 768, rank)] * 2),
+                zeros(tokens, 2, dtype="float"),
+                *(
+                    zeros(*s, dtype="int32")
+                    for s in ((1, 2048), (1, 128), [1], [tokens])
+                ),
+                *(rank, 2, zeros(2, dtype="int32"), torch.ones(1, dtype=torch.int32)),
+                zeros(2, dtype="int32"),
+                *(tile[name] for tile in (shrink, expand) for name in names),
+            )
+
+
 @pytest.mark.parametrize(
-    ("compile_kernels", "count"), [(compile_experts, 8), (compile_gated_delta, 6)]
+    ("compile_kernels", "count"),
+    [
+        (compile_experts, 8),
+        (compile_gated_delta, 6),
+        (compile_lora, 3),
+        (compile_expert_lora, 5),
+    ],
 )
 def test_tiles_spill_little(on_v100, compile_kernels, count):
     record = on_v100(compile_kernels)

@@ -25,6 +25,10 @@ def get_cuda_view_from_cpu_tensor(host: Tensor) -> Tensor:
     return memory.place(view.view(host.shape))
 
 
+def get_max_shared_memory_per_block_device_attribute(card: int) -> int:
+    return torch.cuda.get_device_properties(card).shared_memory_per_block_optin
+
+
 def weak_ref_tensor(tensor: Tensor) -> Tensor:
     return tensor.detach()
 

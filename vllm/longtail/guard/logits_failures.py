@@ -12,6 +12,7 @@ import torch
 from vllm.logger import init_logger
 from vllm.longtail.guard.logits import ask_for_zeroed_blocks, checks_logits
 from vllm.longtail.guard.switches import flag_to_turn_off
+from vllm.longtail.platform.limits import has_gated_delta
 from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.engine import EngineCoreOutput, FinishReason
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.outputs import ModelRunnerOutput
-from vllm.longtail.platform.limits import has_gated_delta
 
 logger = init_logger(__name__)
 

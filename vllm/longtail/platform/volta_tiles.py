@@ -23,6 +23,10 @@ _GATED_DELTA_TILES: dict[str, tuple[dict[str, int], int]] = {
     "chunk_scaled_dot_kkt": ({"BK": 32}, 8),
     "wy_fast": ({}, 16),
 }
+_LORA_TILES = {
+    "shrink": {"block_k": 32},
+    "expand": {"block_m": 32, "block_n": 64, "block_k": 16},
+}
 
 
 def expert_tile(tokens: int, dtype: str | None) -> dict[str, int]:
@@ -40,3 +44,22 @@ def gated_delta_configs(kernel: str) -> list["triton.Config"]:
         return []
     tile, warps = _GATED_DELTA_TILES[kernel]
     return [triton.Config(tile, num_warps=warps, num_stages=2)]
+
+
+def lora_tile(op: str) -> dict[str, int]:
+    """What to change in upstream's default for an adapter on a linear layer."""
+    return _LORA_TILES.get(op, {}) if is_volta() else {}
+
+
+def expert_lora_tile(op: str) -> dict[str, int]:
+    """The same for an adapter on experts, in a step of few tokens."""
+    if not is_volta():
+        return {}
+    if op.endswith("shrink"):
+        return {"BLOCK_SIZE_K": 32}
+    return {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 16}
+
+
+def fused_lora_tile() -> tuple[int, int, int] | None:
+    """Columns, depth and warps of the kernel that takes over at many tokens."""
+    return (32, 16, 8) if is_volta() else None
