@@ -10,6 +10,8 @@ if(NOT "csrc/cpu/torch_bindings.cpp" IN_LIST sources)
   message(FATAL_ERROR "${upstream_list} no longer lists the portable kernels in "
                       "VLLM_EXT_SRC. Update cmake/cpu.cmake.")
 endif()
+# x86 has a sampler of its own, outside that list.
+list(APPEND sources csrc/cpu/topk_topp_exact.cpp)
 list(TRANSFORM sources PREPEND ${UPSTREAM_DIR}/)
 
 # Upstream's script would write this header into the staged tree.

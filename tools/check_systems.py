@@ -85,9 +85,9 @@ def install(name: str, root: Path) -> None:
         raise BuildError(f"{root} is not {name}: check its compiler, and delete it.")
     for file in _NETWORK_FILES:
         shutil.copyfile(Path("/", file), root / file)
-    git = ["git", "-C", root / "src"]
+    git = ["git", "-C", str(root / "src")]
     (root / "src").mkdir(exist_ok=True)
-    for step in (["init"], ["fetch", Checkout().root], ["checkout", "FETCH_HEAD"]):
+    for step in (["init"], ["fetch", str(Checkout().root)], ["checkout", "FETCH_HEAD"]):
         run([*git, *step], failure=f"cannot clone into {root}.", quiet=True)
 
 
