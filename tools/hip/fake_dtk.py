@@ -157,12 +157,12 @@ def _empty_library(
     path: Path, base: Toolkit, original: Path, prefixes: tuple[str, ...]
 ) -> None:
     """A library that defines those of `original`'s symbols that start so."""
-    symbols = ["--dynamic", "--defined-only", "--just-symbol-name", original]
+    symbols = ["--dynamic", "--defined-only", "--just-symbol-name", str(original)]
     listed = subprocess.check_output([base.tool("llvm-nm"), *symbols], text=True)
     names = {name.partition("@")[0] for name in listed.split()}
     source = "".join(f".globl {n}\n{n}:\n" for n in names if n.startswith(prefixes))
     path.parent.mkdir(parents=True, exist_ok=True)
-    link = ["-shared", "-nostdlib", f"-Wl,-soname,{path.name}", "-o", path]
+    link = ["-shared", "-nostdlib", f"-Wl,-soname,{path.name}", "-o", str(path)]
     subprocess.run(
         [base.compiler, *base.host_flags, "-w", *link, "-xassembler", "-"],
         input=source.encode(),

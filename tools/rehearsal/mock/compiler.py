@@ -49,7 +49,7 @@ def _describing_the_card(describe: Callable[..., Any]) -> Callable[..., Any]:
 
 def _allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
     tensor = _guards._empty_strided_cpu(size, stride, dtype)
-    memory.clear(tensor)
+    memory.mark_uninitialized(tensor)
     return memory.place(tensor)
 
 

@@ -26,7 +26,8 @@ def get_cuda_view_from_cpu_tensor(host: Tensor) -> Tensor:
 
 
 def get_max_shared_memory_per_block_device_attribute(card: int) -> int:
-    return torch.cuda.get_device_properties(card).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(card)
+    return properties.shared_memory_per_block_optin
 
 
 def weak_ref_tensor(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ _TOLERANCE = 0.01
 
 
 @triton.jit
-def _attention_weights(  # noqa: ANN202
+def _attention_weights(  # type: ignore[no-untyped-def]  # noqa: ANN202
     output: tl.tensor, queries: tl.tensor, keys: tl.tensor, size: tl.constexpr
 ):  # Triton reads annotations, and takes none for the result.
     """Has what the engine's kernels have: a product, reductions and an exp."""
