@@ -7,9 +7,9 @@ HEALTHY = list(range(20, 60))
 MESSAGE = "The model produced non-finite logits (NaN or infinity)."
 
 
-def save_poisoned(folder):
+def save_poisoned(folder, **changes):
     """Return it in fp32, where the token is harmless. It never picks that token."""
-    model = save_tiny_qwen3(folder, tie_word_embeddings=False)
+    model = save_tiny_qwen3(folder, tie_word_embeddings=False, **changes)
     embedding = model.model.embed_tokens.weight.data
     embedding[:, 0] = 0
     embedding[POISON, 0] = 1

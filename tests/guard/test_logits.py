@@ -240,3 +240,31 @@ def test_blocks_that_a_connector_may_be_filling_are_not_zeroed(config):
     cache = KVCacheConfig(1, [], [])
     ask_for_zeroed_blocks(config, cache)
     assert not cache.needs_kv_cache_zeroing
+
+
+def share_a_bad_block(steps):
+    steps.add("bad", PROMPT[:40])
+    steps.add("sharer", [*PROMPT[:BLOCK], 250])
+    return steps.schedule(), steps.schedule()
+
+
+@pytest.mark.parametrize("is_its_own", [False, True])
+def test_a_sharer_is_recomputed_and_fails_only_by_itself(steps, is_its_own):
+    for step, failed in zip(share_a_bad_block(steps), (["bad"], []), strict=True):
+        assert steps.report(step, {"bad", "sharer"}) == failed
+    scheduled = steps.schedule()
+    assert scheduled[0].num_scheduled_tokens == {"sharer": BLOCK + 1}
+    bad = ["sharer"] * is_its_own
+    assert steps.report(scheduled, bad) == bad
+
+
+def test_so_is_one_that_was_preempted_meanwhile(steps):
+    scheduled = share_a_bad_block(steps)
+    sharer = steps.scheduler.running.pop()
+    steps.scheduler._preempt_request(sharer, 0)
+    assert [steps.report(each, {"bad", "sharer"}) for each in scheduled] == [
+        ["bad"],
+        [],
+    ]
+    assert steps.run() == []
+    assert sharer.num_output_tokens == 1

@@ -3,6 +3,7 @@
 tests/mineru has the GPU sampler, and whole engines.
 """
 
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import torch
 
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.longtail.logits_processors.adapter import prefetch_tokens
 from vllm.longtail.logits_processors.cpu import add_cpu_processors
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 from vllm.v1.sample.logits_processor.interface import LogitsProcessor
@@ -65,12 +67,12 @@ class BanLastOfPrompt(current.LogitsProcessor):
         return logits.scatter(1, self.banned[ctx.idx_mapping, None], -torch.inf)
 
 
-def new_runner(processors, speculative_config=None):
+def new_runner(processors, speculative_config=None, length=8):
     model = SimpleNamespace(logits_processors=processors, is_diffusion=False)
     config = SimpleNamespace(
         model_config=model, speculative_config=speculative_config, reasoning_config=None
     )
-    states = CPURequestState(4, 8, 8, VOCABULARY, CPU)
+    states = CPURequestState(4, length, length, VOCABULARY, CPU)
     sampler = CPUSampler(config, 4, VOCABULARY, CPU, states, "processed_logits")
     runner = SimpleNamespace(
         vllm_config=config, req_states=states, sampler=sampler, is_pooling_model=False
@@ -122,6 +124,53 @@ def test_argmax_invariant_processor_sees_logits_after_the_temperature():
 def test_both_interfaces_run_together_on_the_cpu_wheel():
     runner = new_runner([BanLastOfPrompt, BanSeen])
     assert banned(runner, params(ban="output")) == [{2, 3}]
+
+
+class BanByHistory(AdapterLogitsProcessor):
+    """Its state cannot be rebuilt from one look at the output."""
+
+    def is_argmax_invariant(self):
+        return False
+
+    def new_req_logits_processor(self, params):
+        calls = []
+
+        def ban(output, logits):
+            calls.append(len(output))
+            assert calls == list(range(len(output) + 1))
+            logits[len(calls) % VOCABULARY] = -torch.inf
+            return logits
+
+        return ban
+
+
+def test_a_state_lasts_through_preemptions_discarded_tokens_and_absences():
+    generator, runner = random.Random(0), new_runner([BanByHistory], length=512)
+    states, (*_, processor) = runner.req_states, runner.sampler.logits_processors
+    outputs = {str(name): [] for name in range(6)}  # two more than there are rows
+    for _ in range(300):
+        prefetch_tokens(runner)
+        name = generator.choice(list(outputs))
+        if name in states.req_id_to_index:
+            states.remove_request(name)
+            if outputs[name] and generator.random() < 0.2:
+                outputs[name].pop()
+        elif len(states.req_id_to_index) < 4:
+            states.add_request(name, 2, [1, 2, *outputs[name]], 0, 500)
+            processor.add_request(states.req_id_to_index[name], params())
+        batch = [each for each in states.req_id_to_index if generator.random() < 0.7]
+        if not batch:
+            continue
+        slots = torch.tensor([states.req_id_to_index[each] for each in batch])
+        lengths = torch.tensor([2 + len(outputs[each]) for each in batch])
+        context = SimpleNamespace(
+            idx_mapping_np=slots.numpy(), seq_lens_upper_bound_np=lengths.numpy()
+        )
+        logits = processor.apply(torch.zeros(len(batch), VOCABULARY), context)
+        assert logits.argmin(1).tolist() == ((lengths - 1) % VOCABULARY).tolist()
+        for each, slot, length in zip(batch, slots, lengths, strict=True):
+            outputs[each].append(generator.randrange(VOCABULARY))
+            states.all_token_ids[slot, length] = outputs[each][-1]
 
 
 def test_bad_arguments_fail_the_request():

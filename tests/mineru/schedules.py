@@ -44,7 +44,9 @@ class Runner:
         config = SimpleNamespace(
             model_config=model, speculative_config=None, reasoning_config=None
         )
-        states = self.states = RequestState(SLOTS, LENGTH, LENGTH, 0, VOCABULARY, CARD)
+        states = self.req_states = RequestState(
+            SLOTS, LENGTH, LENGTH, 0, VOCABULARY, CARD
+        )
         custom = build_custom_logits_processors(config, states, False, [processor])
         self.sampler = Sampler(
             config, SLOTS, VOCABULARY, CARD, states, custom_logits_processors=custom
@@ -65,15 +67,17 @@ class Runner:
 
     def admit(self, requests):
         for each in requests:
-            self.states.add_request(each.name, len(each.prompt), each.tokens, 0, LENGTH)
-            slot = self.states.req_id_to_index[each.name]
+            self.req_states.add_request(
+                each.name, len(each.prompt), each.tokens, 0, LENGTH
+            )
+            slot = self.req_states.req_id_to_index[each.name]
             self.sampler.add_request(slot, each.params)
         if requests:
-            self.states.apply_staged_writes()
+            self.req_states.apply_staged_writes()
             self.sampler.apply_staged_writes()
 
     def sample(self, requests, logits):
-        states = self.states
+        states = self.req_states
         slots = numpy.array([states.req_id_to_index[each.name] for each in requests])
         lengths = torch.tensor([each.computed for each in requests], dtype=torch.int32)
         mapping = torch.from_numpy(slots).to(CARD)
@@ -122,27 +126,30 @@ def compare_bans(processor, steps):
     torch.manual_seed(0)
     waiting, running, batch = [], [], []
     for step in range(steps):
+        finished = []
         for request in list(running):
             is_finished = len(request.output) == request.params.max_tokens
             if is_finished or generator.random() < 0.04:
                 running.remove(request)
-                runner.states.remove_request(request.name)
-                if not is_finished:
-                    waiting.append(replace(request, computed=0, alone=None))
+                runner.req_states.remove_request(request.name)
+                if is_finished:
+                    finished.append(request.name)
+                else:
+                    waiting.append(replace(request, computed=0))
                 seen["finished" if is_finished else "preempted"] += 1
-        if generator.random() < 0.8:  # the results must not depend on it
-            prefetch_tokens(runner)
+        prefetch_tokens(runner, finished)
         arrivals = []
         if not running or (len(running) < SLOTS and generator.random() < 0.6):
-            arrivals = [waiting.pop() if waiting else _new_request(generator, step)]
+            # With priorities, a new request may overtake a preempted one.
+            resumes = waiting and generator.random() < 0.6
+            arrivals = [waiting.pop() if resumes else _new_request(generator, step)]
         runner.admit(arrivals)
         running += arrivals
 
         previous, batch = batch, generator.sample(running, len(running))
         seen["reordered"] += batch != previous and set(batch) == set(previous)
         if len(batch) > 1 and generator.random() < 0.1:
-            # The old interface knows only the batch: who sits a step out, leaves.
-            batch.pop().alone = None
+            batch.pop()
             seen["sat out"] += 1
         for request in batch:
             request.computed = min(request.computed + CHUNK, len(request.tokens))

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from tokenizers import pre_tokenizers
@@ -38,7 +39,7 @@ from tests.tokenizer.checkpoints import (
     word_list_model,
 )
 from tools.cache import cache_dir, create_once
-from vllm.longtail.tokenizer import TokenizerError
+from vllm.longtail.tokenizer import TokenizerError, copying
 from vllm.longtail.tokenizer.fix import write_fixed_copy
 
 # The last release of transformers 4, and one from before its newer file formats.
@@ -148,7 +149,7 @@ def test_stock_processor_loads_the_copy(copies):
     assert processor.tokenizer.encode(PROBED[2]) == expected["ids"][2]
 
 
-def test_copy_is_a_whole_model_that_shares_the_weights(tmp_path):
+def test_copy_is_a_whole_model_that_can_be_saved_over(tmp_path):
     model = tmp_path / "model"
     damaged_model(model)
     (model / "model.safetensors").write_bytes(b"weights")
@@ -156,22 +157,50 @@ def test_copy_is_a_whole_model_that_shares_the_weights(tmp_path):
         (model / name).mkdir()
         (model / name / "config.json").write_text("{}")
     copy = fix(model, tmp_path / "new/copy")
-    assert (copy / "model.safetensors").samefile(model / "model.safetensors")
-    assert not (copy / "model.safetensors").is_symlink()
+    assert (copy / "model.safetensors").read_bytes() == b"weights"
+    (copy / "model.safetensors").write_bytes(b"trained further")
+    assert (model / "model.safetensors").read_bytes() == b"weights"
     assert not (copy / MODEL_CONFIG).samefile(model / MODEL_CONFIG)
     assert [path.name for path in copy.iterdir() if path.is_dir()] == ["1_Pooling"]
     assert list(copy.parent.iterdir()) == [copy]
 
 
-def test_weights_on_another_file_system(tmp_path, monkeypatch):
+@pytest.fixture
+def with_weights(tmp_path):
+    chat_model(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").write_bytes(bytes(10**6))
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("same_file_system", [True, False])
+def test_weights_are_linked_on_request(with_weights, monkeypatch, same_file_system):
     def refuse(*_):
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
-    chat_model(tmp_path / "model")
-    (tmp_path / "model/model.safetensors").write_bytes(b"weights")
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
-    copy = fix(tmp_path / "model", tmp_path / "copy")
-    assert (copy / "model.safetensors").read_bytes() == b"weights"
+    if not same_file_system:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    copy = with_weights.with_name("copy")
+    write_fixed_copy(with_weights, copy, trust_remote_code=False, link=True)
+    assert (copy / "model.safetensors").samefile(with_weights / "model.safetensors")
+    assert (copy / "model.safetensors").is_symlink() != same_file_system
+
+
+@pytest.mark.parametrize("can_clone", [True, False])
+def test_only_a_clone_needs_no_space(with_weights, monkeypatch, can_clone):
+    def clone(target, request, source):
+        if not can_clone:
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        target.write(os.pread(source, 10**7, 0))
+
+    monkeypatch.setattr(copying.fcntl, "ioctl", clone)
+    monkeypatch.setattr(copying.shutil, "disk_usage", lambda _: mock.Mock(free=500_000))
+    copy = with_weights.with_name("copy")
+    if can_clone:
+        assert (fix(with_weights, copy) / "model.safetensors").stat().st_size == 10**6
+    else:
+        with pytest.raises(TokenizerError, match=r"has 500kB free.*--link"):
+            fix(with_weights, copy)
+        assert list(copy.parent.iterdir()) == [with_weights]
 
 
 def test_trusted_code_is_kept(tmp_path):

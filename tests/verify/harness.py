@@ -71,6 +71,10 @@ def _warm_up():
         ModelRegistry.register_model(name, getattr(code, name))
 
 
+def in_fork(function, *arguments):
+    return _forked(lambda _: function(*arguments))
+
+
 def _forked(function):
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
         limits = Limits(3600, memory_bytes=None)

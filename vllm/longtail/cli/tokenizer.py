@@ -67,7 +67,13 @@ class TokenizerSubcommand(CLISubcommand):
             type=Path,
             required=True,
             metavar="DIR",
-            help="a new or empty folder; weights are linked into it, not copied",
+            help="a new or empty folder",
+        )
+        fix.add_argument(
+            "--link",
+            action="store_true",
+            help="link the weights instead of copying them. Saving over them then "
+            "overwrites the original's too",
         )
 
         for action in (check, fix):

@@ -15,7 +15,7 @@ def run(args: argparse.Namespace, results: TextIO) -> int:
     try:
         model = require_folder(args.model, args.revision)
         report = write_fixed_copy(
-            model, args.output, trust_remote_code=args.trust_remote_code
+            model, args.output, trust_remote_code=args.trust_remote_code, link=args.link
         )
     except (TokenizerError, OSError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
+def checks_outputs(config: VllmConfig) -> bool:
+    """A pooling model's outputs are checked by the scheduler alone."""
+    is_pooling = config.model_config.runner_type == "pooling"
+    return checks_logits(config) or (is_pooling and is_on(config, "check_logits"))
+
+
 def checks_logits(config: VllmConfig) -> bool:
     # A diffusion model has a sampler of its own, which may be given no logits.
     return (
@@ -35,7 +41,7 @@ def ask_for_zeroed_blocks(config: VllmConfig, cache: KVCacheConfig) -> None:
     zero every block that it hands out, as it does for hybrid models. A KV connector may
     be loading into the block on another stream, so with one upstream decides.
     """
-    if checks_logits(config) and config.kv_transfer_config is None:
+    if checks_outputs(config) and config.kv_transfer_config is None:
         cache.needs_kv_cache_zeroing = True
 
 

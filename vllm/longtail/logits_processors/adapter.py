@@ -1,10 +1,16 @@
-"""Present a processor of the old interface to the sampler as one of the new."""
+"""Present a processor of the old interface to the sampler as one of the new.
 
+The old interface knows only rows, and a processor drops its state with a row. So a
+request that is preempted, or sits a step out, keeps a row behind those of the step.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from vllm.longtail.logits_processors.batch_update import Request, update_between
+from vllm.longtail.logits_processors.per_request import AdapterLogitsProcessor
 from vllm.longtail.logits_processors.token_feed import TokenFeed
 from vllm.sampling_params import SamplingParams
 from vllm.utils.platform_utils import is_pin_memory_available
@@ -31,7 +37,9 @@ class Adapter(LogitsProcessor):
         self.processor = old(config, states.device, is_pin_memory_available())
         self.feed = TokenFeed(states.all_token_ids.gpu)
         self._states = states
-        self._batch: list[Request] = []
+        self.request_ids: Mapping[int, str] = {}  # by slot
+        self._unfinished: dict[str | int, Request] = {}
+        self._rows: list[Request] = []
         # Such a processor used to run after the temperature. All now run before it.
         self._temperatures = (
             torch.ones(states.max_num_reqs, 1, device=states.device)
@@ -44,11 +52,24 @@ class Adapter(LogitsProcessor):
         length = int(self._states.prefill_len.np[req_idx])
         if not length:  # the memory profile's stand-in for a request
             return False
-        request = Request(sampling_params, int(self._states.prompt_len.np[req_idx]))
+        name = self.request_ids.get(req_idx, req_idx)
+        prompt_length = int(self._states.prompt_len.np[req_idx])
+        request = self._unfinished.get(name)
+        # The scheduler may have discarded a token, or have added to a streamed prompt.
+        if (
+            not request
+            or request.copied > length
+            or request.prompt_length != prompt_length
+        ):
+            request = self._unfinished[name] = Request(sampling_params, prompt_length)
         self.feed.admit(req_idx, request, length)
         if self._temperatures is not None:
             self._temperatures[req_idx].fill_(sampling_params.temperature or 1.0)
         return True
+
+    def finish(self, request_ids: Iterable[str]) -> None:
+        for name in request_ids:
+            self._unfinished.pop(name, None)
 
     def apply_staged_writes(self) -> None:
         self.feed.start_copy()
@@ -63,18 +84,58 @@ class Adapter(LogitsProcessor):
         self.feed.expect(slots, lengths.tolist())
 
         batch = [self.feed.requests[slot] for slot in slots]
-        self.processor.update_state(update_between(self._batch, batch))
-        self._batch = batch
+        self._arrange(batch, logits)
         if self._temperatures is None:
-            return self.processor.apply(logits)
+            return self._run(logits)
         temperatures = self._temperatures[ctx.idx_mapping]
-        return self.processor.apply(logits.div_(temperatures)).mul_(temperatures)
+        return self._run(logits.div_(temperatures)).mul_(temperatures)
+
+    def _arrange(self, batch: list[Request], logits: torch.Tensor) -> None:
+        absent = set(self._unfinished.values()).difference(batch)
+        rows = batch + [request for request in self._rows if request in absent]
+        # A processor's tables have no more. Only preemption by priority exceeds it.
+        del rows[self._states.max_num_reqs :]
+        known = set(self._rows)
+        missed = {r: r.output.copy() for r in batch if r.output and r not in known}
+        for request in missed:
+            request.output.clear()
+        self.processor.update_state(update_between(self._rows, rows))
+        self._rows = rows
+        for request, tokens in missed.items():
+            self._replay(rows.index(request), tokens, logits)
+
+    def _replay(self, row: int, tokens: list[int], logits: torch.Tensor) -> None:
+        """Rebuild the state of a request that lost its row, a token at a time."""
+        scratch = logits.new_zeros(len(self._rows), logits.size(1))
+        for token in tokens:
+            scratch[row] = 0
+            self._apply_to(range(row, row + 1), scratch)
+            self._rows[row].output.append(token)
+            self.processor.update_state(None)
+
+    def _run(self, logits: torch.Tensor) -> torch.Tensor:
+        count = len(logits)
+        if count == len(self._rows):
+            return self._apply_to(range(count), logits)
+        padded = torch.nn.functional.pad(logits, (0, 0, 0, len(self._rows) - count))
+        return logits.copy_(self._apply_to(range(count), padded)[:count])
+
+    def _apply_to(self, rows: range, logits: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.processor, AdapterLogitsProcessor):
+            self.processor.rows_in_step = rows
+        return self.processor.apply(logits)
 
 
-def prefetch_tokens(runner: Any) -> None:
-    """Called before each forward pass. Without it the results are the same, but the
-    card idles while the processors run, since they wait for that pass to end."""
+def prefetch_tokens(runner: Any, finished: Iterable[str] = ()) -> None:
+    """Called before each forward pass, with the requests that have ended since the last.
+
+    A copy that started only after the pass would leave the card idle while the
+    processors run.
+    """
     sampler = getattr(runner, "sampler", None)
-    for processor in getattr(sampler, "logits_processors", ()):
-        if isinstance(processor, Adapter):
-            processor.feed.start_copy()
+    for each in getattr(sampler, "logits_processors", ()):
+        # The cpu wheel's sampler has it in a wrapper.
+        if isinstance(adapter := getattr(each, "unstaged", each), Adapter):
+            adapter.request_ids = runner.req_states.index_to_req_id
+            adapter.finish(finished)
+            adapter.feed.start_copy()

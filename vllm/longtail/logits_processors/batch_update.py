@@ -28,12 +28,13 @@ class BatchUpdate:
     moved: Sequence[MovedRequest]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Request:
     params: SamplingParams
     prompt_length: int
     prompt: list[int] = field(default_factory=list)
     output: list[int] = field(default_factory=list)
+    copied: int = 0  # tokens that are in those lists, or on their way
 
     def extend(self, tokens: list[int]) -> None:
         missing = self.prompt_length - len(self.prompt)

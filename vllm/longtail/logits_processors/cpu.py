@@ -20,15 +20,15 @@ class _Unstaged:
     """The cpu runner writes its tables at once, and never asks for staged writes."""
 
     def __init__(self, processor: LogitsProcessor) -> None:
-        self._processor = processor
+        self.unstaged = processor
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
-        applies = self._processor.add_request(req_idx, sampling_params)
-        self._processor.apply_staged_writes()
+        applies = self.unstaged.add_request(req_idx, sampling_params)
+        self.unstaged.apply_staged_writes()
         return applies
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
-        return self._processor.apply(logits, ctx)
+        return self.unstaged.apply(logits, ctx)
 
 
 def add_cpu_processors(runner: Any) -> None:

@@ -54,6 +54,9 @@ def process_dict_updates(
 class AdapterLogitsProcessor(LogitsProcessor):
     """Applies a function of ([prompt,] output, logits) to each request's row."""
 
+    # The engine's other rows only hold a place, for requests that sit this step out.
+    rows_in_step: range | None = None
+
     def __init__(
         self, vllm_config: "VllmConfig", device: torch.device, is_pin_memory: bool
     ) -> None:
@@ -78,6 +81,8 @@ class AdapterLogitsProcessor(LogitsProcessor):
 
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
         for index, function in self.req_info.items():
+            if self.rows_in_step is not None and index not in self.rows_in_step:
+                continue
             row = logits[index]
             if (result := function(row)) is not row:
                 row.copy_(result)

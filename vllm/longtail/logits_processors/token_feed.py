@@ -22,13 +22,15 @@ class TokenFeed:
     def __init__(self, table: torch.Tensor) -> None:
         self._table = table  # [slot, position]
         self.requests: dict[int, Request] = {}
-        self._copied: dict[int, int] = {}
         self._due: dict[int, int] = {}
         self._copies: list[_Copy] = []
 
     def admit(self, slot: int, request: Request, length: int) -> None:
-        self.requests[slot], self._copied[slot] = request, 0
-        self._due[slot] = length
+        if request.copied:  # it resumes, and has left its old slot
+            for old in [s for s, each in self.requests.items() if each is request]:
+                del self.requests[old]
+                self._due.pop(old, None)
+        self.requests[slot], self._due[slot] = request, length
 
     def expect(self, slots: list[int], lengths: list[int]) -> None:
         """These slots will hold so many tokens by the next `start_copy`."""
@@ -39,11 +41,12 @@ class TokenFeed:
         places: list[int] = []
         shares = []
         for slot, length in self._due.items():
-            start, end = self._copied[slot], min(length, width)
+            request = self.requests[slot]
+            start, end = request.copied, min(length, width)
             if end > start:
                 places.extend(range(slot * width + start, slot * width + end))
-                shares.append((self.requests[slot], end - start))
-                self._copied[slot] = end
+                shares.append((request, end - start))
+                request.copied = end
         self._due.clear()
         if not places:
             return

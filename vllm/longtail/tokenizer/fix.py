@@ -1,8 +1,6 @@
 """Write a copy of a model whose tokenizer needs no repair, on any release."""
 
 import json
-import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -10,11 +8,10 @@ import msgspec
 from transformers import AutoTokenizer
 
 from .classes import TokenizerClass, frames_prompts_itself
+from .copying import copy_model
 from .definition import Definition
-from .discovery import WEIGHT_SUFFIXES
 from .folder import (
     CONFIG,
-    MAX_FILE_BYTES,
     PIPELINE,
     PREPROCESSOR_CONFIG,
     TEKKEN,
@@ -29,7 +26,9 @@ from .rewrite import Changes, as_json, rewritten_files
 from .verify import backend_of, differences
 
 
-def write_fixed_copy(model: Path, output: Path, *, trust_remote_code: bool) -> Report:
+def write_fixed_copy(
+    model: Path, output: Path, *, trust_remote_code: bool, link: bool = False
+) -> Report:
     """Create `output` whole or not at all."""
     _check_output(model, output)
     folder = Folder(model)
@@ -37,15 +36,14 @@ def write_fixed_copy(model: Path, output: Path, *, trust_remote_code: bool) -> R
 
     output = output.resolve()
     output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{output.name}-", dir=output.parent
-    ) as tmp:
+    # An existing one may be a mount point or a shell's working directory.
+    beside = output if output.exists() else output.parent
+    with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=beside) as tmp:
         copy = Path(tmp, "copy")
-        _copy(folder, changes, copy)
+        copy_model(folder, changes, copy, link=link)
         if output.exists():
-            # It may be a mount point or a shell's working directory.
             for entry in copy.iterdir():
-                shutil.move(entry, output)
+                entry.rename(output / entry.name)
         else:
             copy.rename(output)
     return folder.report
@@ -135,42 +133,3 @@ def _with_merges_as_text(content: bytes) -> bytes:
     if all(merge.count(" ") == 1 for merge in merges):
         pipeline["model"]["merges"] = merges
     return msgspec.json.encode(pipeline)
-
-
-def _copy(folder: Folder, changes: Changes, target: Path) -> None:
-    for root, subfolders, names in os.walk(folder.path, followlinks=True):
-        here = Path(root)
-        relative = here.relative_to(folder.path)
-        (target / relative).mkdir()
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith((".", "checkpoint"))
-            and not here.resolve().is_relative_to((here / name).resolve())
-        ]
-        for name in names:
-            if str(relative / name) in changes:
-                continue
-            if (here / name).is_file():
-                _copy_file(here / name, target / relative / name, folder.report)
-            else:
-                folder.report.warn(str(relative / name), "left out, as it is no file")
-    for name, content in changes.items():
-        if content is not None:
-            (target / name).write_bytes(content)
-
-
-def _copy_file(source: Path, target: Path, report: Report) -> None:
-    is_weights = source.name.endswith(WEIGHT_SUFFIXES)
-    if not is_weights and source.stat().st_size <= MAX_FILE_BYTES:
-        shutil.copyfile(source, target)
-        return
-    try:
-        target.hardlink_to(source.resolve())
-    except OSError:
-        target.symlink_to(source.resolve())
-        report.warn(
-            "weights",
-            "are symbolic links, as hard links are not possible here; `cp -rL` "
-            "makes a copy that stands alone",
-        )
