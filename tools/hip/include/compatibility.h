@@ -23,3 +23,9 @@ __device__ void longtail_syncwarp(Mask...) {
   __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
 }
 #endif
+
+// DTK's compiler is a clang 17, which has only HIP's own name for a scoped atomic.
+#ifndef __MEMORY_SCOPE_DEVICE
+#define __MEMORY_SCOPE_DEVICE __HIP_MEMORY_SCOPE_AGENT
+#define __scoped_atomic_load_n __hip_atomic_load
+#endif
