@@ -1,6 +1,7 @@
 // The attention ops, on libtorch's stable ABI. docs/kernels.md describes them.
 #include "attention/launch.h"
 #include "ops/argument.h"
+#include "ops/tables.h"
 
 namespace longtail::ops {
 namespace {
@@ -83,6 +84,7 @@ AttentionParams describe_queries(const Tensor& output, const Tensor& query,
   params.query_starts =
       table<int32_t>("query_start_loc", query_start_loc, query, ScalarType::Int, {kAnySize});
   params.sequences = to_int(query_start_loc.size(0) - 1, "the number of sequences");
+  if (kTablesAreOnHost) check_query_starts(params);
   return params;
 }
 
@@ -146,6 +148,7 @@ void paged_attention(Tensor& output, const Tensor& query, const Tensor& kv_cache
     params.spans = argument.data<const Span>();
     params.window_clips_spans = window_clips_spans;
   }
+  if (kTablesAreOnHost) check_blocks(params, block_table.size(1), kv_cache.size(0));
   run(params, {max_query_len, block_table.size(1) * params.cache.page_size}, query);
 }
 
@@ -180,6 +183,7 @@ void write_kv_cache(Tensor& kv_cache, const Tensor& key, const Tensor& value,
   params.slots = table<int64_t>("slot_mapping", slot_mapping, key, ScalarType::Long, {kAnySize});
   // vLLM pads the keys for CUDA graphs, and the slots only sometimes.
   params.tokens = to_int(std::min(slot_mapping.size(0), key.size(0)), "the number of tokens");
+  if (kTablesAreOnHost) check_slots(params, kv_cache.size(0));
   launch_cache_write(params, DeviceScope(key).stream);
 }
 

@@ -10,12 +10,14 @@ import torch
 
 from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.longtail.quant.selection import config_class
+from vllm.longtail.quant.settings import check_settings
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 
 def read_config(fields):
+    check_settings(fields)
     method = fields["quant_method"]
     return config_class(method, get_quantization_config(method)).from_config(fields)
 

@@ -51,10 +51,10 @@ def experts(fields, width=128):
     [
         (GPTQ(4, 128).config() | {"desc_act": True}, "desc_act=True"),
         (GPTQ(3, 128).config(), "bits=3"),
-        (GPTQ(4, 128, version="marlin").config(), "GPTQ format is marlin"),
-        (GPTQ(4, 128).config() | {"pack_dtype": "int16"}, "packed into int16"),
+        (GPTQ(4, 128, version="marlin").config(), "checkpoint_format 'marlin'"),
+        (GPTQ(4, 128).config() | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
         (GPTQ(4, 16).config(), f"{NAME}: its groups of 16"),
-        (AWQ(128).config() | {"version": "GEMV"}, "AWQ version is GEMV"),
+        (AWQ(128).config() | {"version": "GEMV"}, "version 'GEMV'"),
         (packed(3, 128).config(), "int3 per-group weights"),
         (Compressed(packed(8).weights, INT8_INPUTS).config(), "int8 per-token inputs"),
         (Compressed(NVFP4).config(), "float4 per-tensor_group weights"),

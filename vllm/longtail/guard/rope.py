@@ -1,6 +1,6 @@
 """Hold the length limit to the positions that the model's RoPE table has.
 
-Upstream derives the two apart, and its kernels do not check a position against the table.
+Upstream derives the two apart, and its kernels do not check a position.
 """
 
 from typing import TYPE_CHECKING, Any

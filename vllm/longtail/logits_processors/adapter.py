@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm.longtail.logits_processors.batch_update import Request, update_between
-from vllm.longtail.logits_processors.per_request import AdapterLogitsProcessor
 from vllm.longtail.logits_processors.token_feed import TokenFeed
 from vllm.sampling_params import SamplingParams
 from vllm.utils.platform_utils import is_pin_memory_available
@@ -121,13 +120,13 @@ class Adapter(LogitsProcessor):
         return logits.copy_(self._apply_to(range(count), padded)[:count])
 
     def _apply_to(self, rows: range, logits: torch.Tensor) -> torch.Tensor:
-        if isinstance(self.processor, AdapterLogitsProcessor):
+        if hasattr(self.processor, "rows_in_step"):  # an AdapterLogitsProcessor
             self.processor.rows_in_step = rows
         return self.processor.apply(logits)
 
 
 def prefetch_tokens(runner: Any, finished: Iterable[str] = ()) -> None:
-    """Called before each forward pass, with the requests that have ended since the last.
+    """Called before each forward pass, with the requests that have ended meanwhile.
 
     A copy that started only after the pass would leave the card idle while the
     processors run.

@@ -1,7 +1,8 @@
 """Upstream's quantization configs, sending their layers to our kernels.
 
 They are subclasses because models ask which kind of config they were given. Upstream
-still parses the config and decides which layers it covers.
+still parses the config and decides which layers it covers. By then settings.py has
+refused the fields that no wheel reads.
 """
 
 import copy
@@ -95,9 +96,6 @@ class WeightOnlyAWQConfig(WeightOnlyConfig, AutoAWQConfig):
         skipped, fused = self.modules_to_not_convert, self.packed_modules_mapping
         if is_layer_skipped(name, skipped, fused, match_mode="substring"):
             return None
-        version = str(self.full_config.get("version") or "gemm")
-        if version.lower() != "gemm":
-            raise refusal(name, f"its AWQ version is {version}, not gemm. {_OTHER}")
         # Zero points are stored even when the config says that there are none.
         return Scheme(formats.AWQ, 4, _group(self.group_size), is_symmetric=False)
 
@@ -113,13 +111,10 @@ class WeightOnlyGPTQConfig(WeightOnlyConfig, AutoGPTQConfig):
             return None
         fields = self.full_config
         version = fields.get("checkpoint_format") or fields.get("format") or "gptq"
-        if fields.get("is_marlin_format"):
-            version = "marlin"
-        layout = {"gptq": formats.GPTQ_V1, "gptq_v2": formats.GPTQ_V2}.get(version)
-        if layout is None:
-            raise refusal(name, f"its GPTQ format is {version}. {_OTHER}")
-        if (word := fields.get("pack_dtype") or "int32") != "int32":
-            raise refusal(name, f"it is packed into {word}, not int32. {_OTHER}")
+        writer = str((fields.get("meta") or {}).get("quantizer"))
+        layout = formats.GPTQ_V1 if "gptqmodel" in writer else formats.AUTOGPTQ
+        if version.lower() == "gptq_v2":
+            layout = formats.GPTQ_V2
         group_size = _group(config.group_size)
         return Scheme(layout, config.weight_bits, group_size, 1, config.is_sym)
 

@@ -1,8 +1,13 @@
 """How each kind of checkpoint stores a quantized matrix, and how to read it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 # Seen as [outputs, inputs], whichever way the checkpoint has it.
 OUTPUTS, INPUTS = -2, -1
@@ -21,15 +26,19 @@ class Format:
     nibble_order: tuple[int, ...] | None = None
     # GPTQ's first version stores each zero point less one.
     zeros_less_one: bool = False
+    # AutoGPTQ does so in a way that loses what follows a zero point of 0 in its word.
+    may_lose_zeros: bool = False
 
 
 AWQ = Format("qweight", "scales", "qzeros", True, OUTPUTS, (0, 4, 1, 5, 2, 6, 3, 7))
 GPTQ_V1 = Format("qweight", "scales", "qzeros", True, INPUTS, zeros_less_one=True)
+AUTOGPTQ = replace(GPTQ_V1, may_lose_zeros=True)
 GPTQ_V2 = Format("qweight", "scales", "qzeros", True, INPUTS)
 PACKED = Format("weight_packed", "weight_scale", "weight_zero_point", False, INPUTS)
 PACKED_SYMMETRIC = Format("weight_packed", "weight_scale", None, False, INPUTS)
 FLOAT8 = Format("weight", "weight_scale")
 FLOAT8_BLOCKS = Format("weight", "weight_scale_inv")
+_FLOAT8_SCALES = (FLOAT8.scales, FLOAT8_BLOCKS.scales)
 
 
 @dataclass(frozen=True)
@@ -71,9 +80,36 @@ def read_scales(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
 def read_zeros(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
     """[..., outputs, groups], as unsigned bytes."""
     if scheme.format.zeros_less_one:
-        # Writers subtract from the whole word, so a zero point of 0 borrows.
+        # Later writers subtract from the whole word, so a zero point of 0 borrows.
         stored = stored + {4: 0x11111111, 8: 0x01010101}[scheme.bits]
     return _unpack(scheme, _upright(scheme, stored), OUTPUTS)
+
+
+def has_lost_zeros(scheme: Scheme, stored: torch.Tensor) -> bool:
+    """AutoGPTQ's -1 sets every higher bit of the word. Only in the last place is that
+    harmless."""
+    if not (scheme.format.may_lose_zeros and scheme.has_zero_points):
+        return False
+    return bool((stored >> (32 - 2 * scheme.bits) == -1).any())
+
+
+def as_numbers(scales: torch.Tensor) -> torch.Tensor:
+    """An FP8 checkpoint may hold each scale as its exponent's byte (ue8m0)."""
+    is_exponent = scales.dtype == torch.uint8
+    return (scales.view(torch.float8_e8m0fnu) if is_exponent else scales).float()
+
+
+def with_numeric_scales(
+    weights: Iterable[tuple[str, torch.Tensor]], model: "ModelConfig"
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """For upstream's FP8 layers. Its 4-bit experts expect their scales as bytes."""
+    stored = model.model_arch_config.quantization_config or {}
+    experts = stored.get("store_dtype") or stored.get("expert_dtype") or "fp8"
+    for name, tensor in weights:
+        is_bytes = name.endswith(_FLOAT8_SCALES) and tensor.dtype == torch.uint8
+        is_4_bit = experts != "fp8" and ".experts." in name
+        decode = is_bytes and model.quantization == "fp8" and not is_4_bit
+        yield name, as_numbers(tensor) if decode else tensor
 
 
 def _upright(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ class WeightOnlyMoEMethod(FusedMoEMethodBase):
             "quant_method": "block" if scheme.block_rows > 1 else "group",
         }
         # GPTQ's writers may store biases that the architecture does not declare.
-        is_gptq = scheme.format in (formats.GPTQ_V1, formats.GPTQ_V2)
+        is_gptq = scheme.format in (formats.AUTOGPTQ, formats.GPTQ_V1, formats.GPTQ_V2)
         for prefix, shard in self.shards.items():
             if reason := shard.obstacle():
                 raise refusal(name, reason)

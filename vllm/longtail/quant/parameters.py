@@ -47,9 +47,22 @@ def blanks(shard: Shard, loader: Loader, *experts: int) -> dict[str, Blank]:
         return loader(param, shard.refine(loaded_weight), *args, **kwargs)
 
     codes = torch.float8_e4m3fn if scheme.is_float8 else torch.int32
+
+    @functools.wraps(loader)
+    def same_type(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+        # A copy would convert the values, and the scales would then apply to them.
+        if loaded_weight.dtype != codes:
+            raise ValueError(
+                f"{shard.name} is stored as {loaded_weight.dtype}, but its "
+                f"quantization_config means {codes}. If the checkpoint leaves this "
+                "layer unquantized, list it as such there. Otherwise use another "
+                "quantization of this model."
+            )
+        return loader(param, loaded_weight, *args, **kwargs)
+
     scales = torch.float32 if scheme.is_float8 else torch.float16
     result = {
-        layout.weight: blank(shard.inputs, codes, loader, layout.packed_along),
+        layout.weight: blank(shard.inputs, codes, same_type, layout.packed_along),
         layout.scales: blank(shard.groups, scales, refining),
     }
     # So that a scale which nothing loads is noticed.
@@ -106,6 +119,12 @@ def _pack(
             f"{shard.name} has missing or NaN scales ({scheme.format.scales}). If the "
             "checkpoint leaves this layer unquantized, list it as such in the "
             "quantization_config of config.json. Otherwise download it again."
+        )
+    if zeros is not None and formats.has_lost_zeros(scheme, zeros):
+        raise ValueError(
+            f"{shard.name} has a zero point of 0, and AutoGPTQ's way of packing that "
+            "has overwritten its neighbours in qzeros. Use a checkpoint from "
+            "GPTQModel, or a symmetric one."
         )
     points = None if zeros is None else formats.read_zeros(scheme, zeros)
     if points is not None and scheme.is_symmetric:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm.longtail.quant.formats import OUTPUTS, Scheme
+from vllm.longtail.quant.formats import OUTPUTS, Scheme, as_numbers
 from vllm.utils.math_utils import cdiv
 
 _SIZE_MULTIPLE = 8
@@ -84,7 +84,7 @@ class Shard:
         """Repeat a checkpoint's scales or zero points, before they are sharded."""
         scheme = self.scheme
         if scheme.is_float8:
-            stored = self._by_output(stored.float())
+            stored = self._by_output(as_numbers(stored))
         dim = -2 if scheme.format.is_transposed else -1
         stored_size = scheme.group_size or self.all_inputs
         expected = cdiv(self.all_inputs, stored_size)

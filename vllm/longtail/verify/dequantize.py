@@ -1,7 +1,7 @@
 """The matrices that a quantized checkpoint stands for.
 
 transformers needs a further package and a newer card for most formats. This shares no
-code with the engine's loaders, so that a mistake in one shows against the other.
+arithmetic with the engine's loaders, so that a mistake in one shows against the other.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from vllm.longtail.quant.settings import first_fault
+
 from .lazy import LazyTensor
 from .verdict import CannotCompare
 
@@ -17,7 +19,7 @@ Tensors = Mapping[str, torch.Tensor]
 Config = Mapping[str, Any]
 
 _LAYOUTS = {
-    "awq": ("version", {"gemm"}),
+    "awq": ("version", {"gemm", "exllama", "ipex"}),
     "gptq": ("checkpoint_format", {"gptq", "gptq_v2"}),
     "fp8": ("fmt", {"e4m3"}),
     "compressed-tensors": (
@@ -66,6 +68,8 @@ def _method(config: Config) -> str:
     method = str(config.get("quant_method")).lower()
     if method not in _LAYOUTS:
         raise CannotCompare(f"there is no reference for {method} checkpoints")
+    if fault := first_fault(config):
+        raise CannotCompare(f"there is no reference: the {fault}")
     key, known = _LAYOUTS[method]
     if (layout := config.get(key)) and str(layout).lower() not in known:
         raise CannotCompare(f"there is no reference for {method}'s {key} {layout}")
@@ -124,6 +128,8 @@ def _packed(parts: Tensors, config: Config) -> torch.Tensor:
 
 def _plain(parts: Tensors, config: Config) -> torch.Tensor:
     scales = next(parts[name] for name in _SCALES if name in parts)
+    if scales.dtype == torch.uint8:  # ue8m0
+        scales = torch.exp2(scales.float() - 127)
     zeros, groups = parts.get("weight_zero_point"), parts.get("weight_g_idx")
     return _scaled(parts["weight"], scales, zeros, groups, config)
 

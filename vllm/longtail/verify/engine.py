@@ -22,6 +22,7 @@ from vllm.exceptions import (
 )
 from vllm.longtail.tokenizer.report import summarize
 from vllm.longtail.tokenizer.verify import PROBES
+from vllm.longtail.quant.selection import is_selected
 from vllm.utils import random_uuid
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -192,8 +193,12 @@ def _roundings(config: Any) -> list[str]:
     if model.quantization and not stored:
         roundings.append(f"the weights to {model.quantization}")
     groups = (stored or {}).get("config_groups") or {}
-    if (stored or {}).get("activation_scheme") or any(
+    asks_for_8_bits = (stored or {}).get("activation_scheme") or any(
         group.get("input_activations") for group in groups.values()
-    ):
+    )
+    flags = config.kernel_config
+    backends = [flags.linear_backend, *[flags.moe_backend] * model.is_moe]
+    # Our kernels leave activations in 16 bits, whatever the checkpoint asks for.
+    if asks_for_8_bits and not all(map(is_selected, backends)):
         roundings.append("activations to 8 bits, if the card can")
     return roundings
