@@ -6,7 +6,7 @@ set -eu
 [ "$1" = sm70 ] || exit 0
 
 index=https://download.pytorch.org/whl/cu126
-has_torch() { python3 -m pip index versions torch "$@" | grep -q '+cu126'; }
+has_torch() { python3 -m pip index versions torch "$@" | grep '+cu126' >/dev/null; }
 
 # Where the index is out of reach, pip would wait for it before each package.
 ! has_torch || exit 0

@@ -16,12 +16,14 @@ import time
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tools.cache import create_once, remove
 from tools.checkout import Checkout
 from tools.commands import announce, require, run
 from tools.errors import BuildError
+from tools.network import with_retries
 
 # All that the README asks for.
 _BASE = ("ca-certificates", "git", "make", "python3", "python3-venv")
@@ -75,8 +77,8 @@ def install(name: str, root: Path) -> None:
     announce(f"Installing {name} into {root}")
     create_once(
         root,
-        lambda partial: run(
-            [require("debootstrap", "debootstrap"), *options, suite, partial],
+        lambda folder: run(
+            [require("debootstrap", "debootstrap"), *options, suite, folder],
             failure=f"debootstrap could not install {name}.",
             quiet=True,
         ),
@@ -111,11 +113,17 @@ def chat(system: System) -> str:
                 if line.startswith(".venv/bin/vllm serve"):
                     built_at = time.monotonic()
                 if "Application startup complete" in line:
-                    answer, seconds = _ask(port), time.monotonic() - built_at
+                    # It says so just before it listens.
+                    answer = with_retries(partial(_ask, port), _is_refused)
+                    seconds = time.monotonic() - built_at
                     return f"{answer!r}, {seconds:.0f} s after the build"
             raise BuildError(f"`make serve` stopped in {system.root}.")
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+
+
+def _is_refused(error: Exception) -> bool:
+    return isinstance(getattr(error, "reason", None), ConnectionRefusedError)
 
 
 def _ask(port: int) -> str:

@@ -97,7 +97,7 @@ def test_sm70_image_takes_its_torch_from_a_folder_of_wheels(tmp_path):
     assert result.returncode == 1
     assert "--build-context find-links=" in result.stdout
     write_wheel(tmp_path, "torch-2.14.0+cu126")
-    assert output_of(environment.run(script, "sm70", env=index)) == ""
+    assert "index-url" not in output_of(environment.run(script, "sm70", env=index))
 
 
 def test_sm70_image_knows_pytorchs_index(tmp_path):

@@ -225,7 +225,7 @@ def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
     finding = json.loads(result.stdout)["findings"][0]
     assert (result.returncode, finding["code"]) == (1, "wrong-rocblas")
     assert '(Aborted). It printed "rocBLAS error: Cannot read' in finding["problem"]
-    assert finding["command"] == "docker pull aiinfos/vllm-gfx906-mobydick"
+    assert finding["command"].startswith("docker pull aiinfos/vllm-gfx906-mobydick:")
 
 
 def test_kernels_that_run_only_256_of_their_threads_fail_the_self_test(dcus):

@@ -1,4 +1,4 @@
-"""Every way to run a model reports an overflow, and only for the request that had it."""
+"""Every way to run a model reports an overflow, and only to the request that had it."""
 
 import json
 import math

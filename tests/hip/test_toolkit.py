@@ -107,7 +107,7 @@ def test_every_kernel_of_a_dcus_wheel_is_compiled_by_dtk_for_its_chip(
         assert [w for w in words if "offload-arch" in w] == ["--offload-arch=gfx928"]
         assert {"--gpu-max-threads-per-block=1024", f"--rocm-path={root}"} <= {*words}
     links = [step["command"] for step in steps if " -shared " in step["command"]]
-    assert len(links) == 6
+    assert len(links) == 7  # with the probe
     for command in links:
         assert "-ltorch_hip" in command
         assert "amdhip64" in command

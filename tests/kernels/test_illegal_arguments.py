@@ -1,5 +1,6 @@
 """Whatever is passed to an op, it returns or raises. The process lives."""
 
+import faulthandler
 import multiprocessing
 import random
 from contextlib import suppress
@@ -94,6 +95,7 @@ def illegal_calls():
 
 
 def try_from(calls, position):
+    faulthandler.disable()
     for _, op, arguments in calls[position.value :]:
         with suppress(RuntimeError):
             op(*arguments)

@@ -1,5 +1,7 @@
 """The V100's torch comes from PyTorch's index, unless pip has it from elsewhere."""
 
+from urllib.parse import quote
+
 import pytest
 
 from tests.docker.test_protect import write_wheel
@@ -20,7 +22,10 @@ def install(tmp_path, monkeypatch):
     wheel = write_wheel(tmp_path, "torch-2.14.0+cu126")
     with serve_mirror() as index:
         page = f'<a href="/{wheel.name}">{wheel.name}</a>'.encode()
-        index.files = {"/cu126/torch/": page, f"/{wheel.name}": wheel.read_bytes()}
+        index.files = {
+            "/cu126/torch/": page,
+            f"/{quote(wheel.name)}": wheel.read_bytes(),
+        }
         monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
         monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
         monkeypatch.setenv("PIP_INDEX_URL", f"{index.url()}/empty")

@@ -106,6 +106,7 @@ class _Table:
         self.by_id: dict[int, Token] = {}
         self.ids: dict[str, int] = {}
         self._base_texts: dict[int, str] = {}
+        self._renamed: dict[str, int] = {}  # the one copy of the source's vocabulary
 
     def add_all(self, tokens: Iterable[Token]) -> None:
         for token in tokens:
@@ -149,8 +150,10 @@ class _Table:
             raise self._conflict(token, index, f"gives that id to {quote(old)}")
         self.ids.pop(old, None)
         if old in self.base:
-            self.base = {**self.base, token.content: index}
-            del self.base[old]
+            renamed = self._renamed = self._renamed or dict(self.base)
+            renamed[token.content] = index
+            del renamed[old]
+            self.base = renamed
         self._note_rename(token.file)
 
     def _note_rename(self, file: str) -> None:

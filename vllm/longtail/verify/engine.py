@@ -20,9 +20,9 @@ from vllm.exceptions import (
     GenerationError,
     VLLMClientError,
 )
+from vllm.longtail.quant.selection import is_selected
 from vllm.longtail.tokenizer.report import summarize
 from vllm.longtail.tokenizer.verify import PROBES
-from vllm.longtail.quant.selection import is_selected
 from vllm.utils import random_uuid
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
