@@ -8,11 +8,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.engine import ENGINE_ENVIRONMENT, serve
+from tests.engine import ENGINE_ENVIRONMENT, SMALL_CHAT_MODEL, serve
 from tests.guard.poisoned import POISON, greedy_tokens, save_poisoned
-from tests.tokenizer.checkpoints import MODEL_CONFIG, chat_model
 from tests.verify.harness import in_fork, in_warm_process
 
 MESSAGE = "The model produced non-finite"
@@ -103,14 +102,14 @@ KINDS = {
 def models(tmp_path_factory):
     """Two folders, a text that overflows them, and the first's weights in fp32."""
     root = tmp_path_factory.mktemp("poisoned")
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_CHAT_MODEL)
     for name in ("lm", "classifier"):
-        pipeline = chat_model(root / name)
-        (root / name / MODEL_CONFIG).unlink()
-    model = save_poisoned(root / "lm", vocab_size=1024)
+        tokenizer.save_pretrained(root / name)
+    model = save_poisoned(root / "lm", vocab_size=len(tokenizer))
     AutoModelForSequenceClassification.from_pretrained(
         root / "lm", num_labels=1
     ).save_pretrained(root / "classifier")
-    return root, f"the{pipeline.decode([POISON])}cat", model
+    return root, f"the{tokenizer.decode([POISON])}cat", model
 
 
 def listed_routes(client):
@@ -136,10 +135,13 @@ def test_every_route_of_the_server(models, kind):
                     client.post(route, json={"model": "m"} | request(text) | options)
                     for text in (GOOD, bad)
                 )
+                # Every server lists the routes for decisions, which need a generator.
+                if kind != "generate" and fine.status_code == 501:
+                    continue
                 is_told = MESSAGE in failed.text and (options or failed.is_server_error)
                 if not is_told or MESSAGE in fine.text or fine.is_error:
                     faults.append((route, options, fine.text[:300], failed.text[-300:]))
-    assert faults == []
+    assert not faults, faults
 
 
 @pytest.mark.parametrize("kind", ["generate", "embed"])

@@ -47,7 +47,8 @@ def test_a_new_portable_source_is_built(next_release):
 
 def test_a_new_source_for_newer_cards_must_be_listed(next_release):
     (next_release / "csrc/new.cu").touch()
-    insert_after(next_release / "CMakeLists.txt", "set(MARLIN_SRCS", " csrc/new.cu")
+    marlin = '"csrc/quantization/marlin/marlin.cu"'
+    insert_after(next_release / "CMakeLists.txt", marlin, " csrc/new.cu")
     assert check_sources(next_release, TABLE) == [
         "the source csrc/new.cu is neither built nor excluded"
     ]

@@ -99,7 +99,7 @@ def test_mistral_mode_keeps_its_own_library(tmp_path):
 
 
 def test_ergo_mode_keeps_its_own_library(tmp_path):
-    training = LLAMA_TRAINING | {"control_symbols": CONTROL_PIECES}
+    training = LLAMA_TRAINING | {"control_symbols": ",".join(CONTROL_PIECES)}
     reference = sentencepiece_model(tmp_path, training)
     update(tmp_path / MODEL_CONFIG, architectures=["ErgoForCausalLM"])
     mode = "ergo"

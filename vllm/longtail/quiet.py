@@ -9,8 +9,8 @@ import sys
 
 def _is_search_of_absent_torchcodec(record: logging.LogRecord) -> bool:
     """Looking for a submodule of an absent package raises, and upstream logs the
-    traceback in every process. A torchcodec that is there but broken is still told."""
-    error = record.exc_info[1] if record.exc_info else None
+    error in every process. A torchcodec that is there but broken is still told."""
+    error = record.args[-1] if isinstance(record.args, tuple) and record.args else None
     return isinstance(error, ModuleNotFoundError) and error.name == "torchcodec"
 
 

@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from vllm.longtail.tokenizer.discovery import WEIGHT_SUFFIXES
 from vllm.longtail.tokenizer.folder import MODEL_CONFIG, Folder
 from vllm.longtail.tokenizer.hooks import repairing, with_repaired_tokenizer
 from vllm.longtail.tokenizer.locate import locate
@@ -40,9 +41,11 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         where = {"revision": checkpoint.revision, "cache_dir": checkpoint.download_dir}
-        # Only ModelScope's client knows where it put the engine's download.
+        # Only ModelScope's client knows where it put the weights that the engine used.
         downloaded = maybe_download_from_modelscope(
-            checkpoint.model, *where.values(), allow_patterns=MODEL_CONFIG
+            checkpoint.model,
+            *where.values(),
+            ignore_patterns=[f"*{s}" for s in WEIGHT_SUFFIXES],
         )
         path = locate(downloaded or checkpoint.model, where)
         if path is None or not (path / MODEL_CONFIG).exists():
