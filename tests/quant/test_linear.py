@@ -156,7 +156,9 @@ def test_only_the_packed_weights_stay_in_memory(recipe):
         layer = replicated(recipe, stored, 128)
     scheme = layer.quant_method.scheme
     groups = layer.quant_method.kernel.shard.groups
-    needed = 128 * (INPUTS * scheme.bits // 8 + groups * (2 + scheme.has_zero_points))
+    # An FP8 scale keeps its four bytes, into which a trainer's update is loaded.
+    per_group = 4 if scheme.is_float8 else 2 + scheme.has_zero_points
+    needed = 128 * (INPUTS * scheme.bits // 8 + groups * per_group)
     owners = layer, layer.quant_method, layer.quant_method.kernel
     others = [v for o in owners for v in vars(o).values() if torch.is_tensor(v)]
     held = sum(t.untyped_storage().nbytes() for t in [*layer.parameters(), *others])

@@ -132,10 +132,9 @@ def test_a_wrong_group_size_in_the_config_is_an_error():
 
 
 def test_a_layer_with_no_scales_is_an_error():
-    """Upstream's loader would cast its float16 weights to fp8."""
     with as_rank(), pytest.raises(ValueError, match=f"{NAME} has missing or NaN"):
         layer = linear(FP8("block").config())
-        load(layer, {"weight": random_matrix(64, 256).half()})
+        load(layer, {"weight": random_matrix(64, 256).to(torch.float8_e4m3fn)})
         finish(layer)
 
 
