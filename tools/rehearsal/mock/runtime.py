@@ -38,7 +38,7 @@ class Event:
 
 
 class Stream(Event):
-    cuda_stream = 0
+    cuda_stream = native_handle = 0
     wait_event = wait_stream = __enter__ = __exit__ = nothing
     priority_range = staticmethod(constant((0, -1)))
 
