@@ -70,7 +70,7 @@ def loaded(folder, pretend=None, **arguments):
 
 def refusal(folder, **arguments):
     """The guard's message, or None if the model loads."""
-    from vllm.longtail.guard.findings import WeightsError
+    from vllm.longtail.checkpoint.findings import WeightsError
 
     try:
         with loaded(folder, **arguments):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from vllm.longtail.guard.findings import WeightsError
-from vllm.longtail.guard.weight_files import check_files, examine
+from vllm.longtail.checkpoint.findings import WeightsError
+from vllm.longtail.checkpoint.weight_files import check_files, examine
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
 LAYOUTS = {

@@ -27,7 +27,7 @@ from tokenizers import (
     trainers,
 )
 
-from vllm.longtail.tokenizer import TokenizerError
+from vllm.longtail.checkpoint.report import CheckpointError
 from vllm.longtail.tokenizer.check import check_model
 from vllm.tokenizers import get_tokenizer
 
@@ -327,7 +327,7 @@ def assert_chat_model(tokenizer, reference):
 
 
 def assert_refused(folder, file, cause, **options):
-    with pytest.raises(TokenizerError) as refusal:
+    with pytest.raises(CheckpointError) as refusal:
         load(folder, **options)
     assert str(refusal.value).startswith(f"{folder / file}: ")
     assert cause in str(refusal.value)

@@ -19,7 +19,7 @@ from tests.tokenizer.checkpoints import (
     sentencepiece_model,
     word_list_model,
 )
-from vllm.longtail.tokenizer import TokenizerError
+from vllm.longtail.checkpoint.report import CheckpointError
 
 VALUES = [None, True, False, 0, -1, 7, 2**70, 1.5, "", " ", "x", "\ud800", "<|end|>"]
 VALUES += [[], [[]], ["x", "y"], [None], {}, {"x": "y"}, {"type": "x"}, {"content": 1}]
@@ -66,5 +66,5 @@ def test_loads_or_names_a_file(tmp_path, seed):
             tokenizer = load(folder)
             for text in TEXTS:
                 assert isinstance(tokenizer.decode(tokenizer(text)["input_ids"]), str)
-        except TokenizerError as error:
+        except CheckpointError as error:
             assert error.path.parent == folder

@@ -23,7 +23,7 @@ from tests.tokenizer.checkpoints import (
     word_list_model,
     write,
 )
-from vllm.longtail.tokenizer.folder import MAX_FILE_BYTES
+from vllm.longtail.checkpoint.folder import MAX_FILE_BYTES
 
 SAVINGS = {
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),

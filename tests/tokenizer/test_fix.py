@@ -39,7 +39,7 @@ from tests.tokenizer.checkpoints import (
     word_list_model,
 )
 from tools.cache import cache_dir, create_once
-from vllm.longtail.tokenizer import TokenizerError, copying
+from vllm.longtail.checkpoint.report import CheckpointError, copying
 from vllm.longtail.tokenizer.fix import write_fixed_copy
 
 # The last release of transformers 4, and one from before its newer file formats.
@@ -198,7 +198,7 @@ def test_only_a_clone_needs_no_space(with_weights, monkeypatch, can_clone):
     if can_clone:
         assert (fix(with_weights, copy) / "model.safetensors").stat().st_size == 10**6
     else:
-        with pytest.raises(TokenizerError, match=r"has 500kB free.*--link"):
+        with pytest.raises(CheckpointError, match=r"has 500kB free.*--link"):
             fix(with_weights, copy)
         assert list(copy.parent.iterdir()) == [with_weights]
 
@@ -224,13 +224,13 @@ def test_output_that_would_overwrite_something(tmp_path, output):
     (tmp_path / "full").mkdir()
     (tmp_path / "full/file").write_text("mine")
     before = contents(tmp_path)
-    with pytest.raises(TokenizerError, match="another --output"):
+    with pytest.raises(CheckpointError, match="another --output"):
         fix(tmp_path / "model", tmp_path / output)
     assert contents(tmp_path) == before
 
 
 def test_broken_model_leaves_no_output(tmp_path):
     rank_model(tmp_path / "model")
-    with pytest.raises(TokenizerError, match="split pattern"):
+    with pytest.raises(CheckpointError, match="split pattern"):
         fix(tmp_path / "model", tmp_path / "copy")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -39,7 +39,7 @@ from tests.tokenizer.checkpoints import (
 )
 from tests.tools.mirror import serve_mirror
 from vllm.config import ModelConfig
-from vllm.longtail.tokenizer import TokenizerError
+from vllm.longtail.checkpoint.report import CheckpointError
 from vllm.longtail.tokenizer.hooks import repairing
 from vllm.tokenizers import (
     cached_tokenizer_from_config,
@@ -218,7 +218,7 @@ def test_separate_tokenizer_is_held_against_the_served_model(tmp_path):
         trust_remote_code=False,
         get_vocab_size=lambda: 600,
     )
-    with pytest.raises(TokenizerError, match="embedding of 600 rows"):
+    with pytest.raises(CheckpointError, match="embedding of 600 rows"):
         cached_tokenizer_from_config(config)
 
 

@@ -18,7 +18,7 @@ from tests.tokenizer.checkpoints import (
     published,
     write,
 )
-from vllm.longtail.tokenizer import TokenizerError
+from vllm.longtail.checkpoint.report import CheckpointError
 from vllm.transformers_utils.processor import (
     cached_get_processor_without_dynamic_kwargs,
     get_processor,
@@ -51,7 +51,7 @@ def test_processor_by_hub_name(folder):
 
 def test_processor_names_a_broken_file(folder):
     (folder / PIPELINE).write_text("Entry not found")
-    with pytest.raises(TokenizerError, match=PIPELINE):
+    with pytest.raises(CheckpointError, match=PIPELINE):
         get_processor(str(folder))
 
 

@@ -24,7 +24,7 @@ from tests.tokenizer.checkpoints import (
 from tools.checkout import Checkout
 from tools.fetch import fetch_wheel
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.longtail.tokenizer import TokenizerError
+from vllm.longtail.checkpoint.report import CheckpointError
 from vllm.longtail.tokenizer.fix import write_fixed_copy
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -132,7 +132,7 @@ def test_rust_serves_only_a_fixed_copy(tmp_path, chosen, write, status):
 @pytest.mark.parametrize("request_", [("auto",), *DEMANDS], ids=" ".join)
 def test_a_refusal_stands(tmp_path, chosen, request_):
     update(model(tmp_path, sound) / MODEL_CONFIG, vocab_size=600)
-    with pytest.raises(TokenizerError, match="embedding of 600 rows"):
+    with pytest.raises(CheckpointError, match="embedding of 600 rows"):
         chosen(tmp_path, *request_)
 
 

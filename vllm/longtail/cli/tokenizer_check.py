@@ -9,9 +9,9 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from vllm.longtail.checkpoint.report import printable
 from vllm.longtail.tokenizer.check import Status, Verdict, check_model, preload
 from vllm.longtail.tokenizer.discovery import find_models
-from vllm.longtail.tokenizer.report import printable
 
 from .command import print_report
 from .isolation import Limits, Stopped, run_isolated

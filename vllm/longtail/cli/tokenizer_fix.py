@@ -5,10 +5,10 @@ import shlex
 import sys
 from typing import TextIO
 
+from vllm.longtail.checkpoint.locate import require_folder
+from vllm.longtail.checkpoint.report import CheckpointError, printable
 from vllm.longtail.tokenizer.discovery import WEIGHT_SUFFIXES
 from vllm.longtail.tokenizer.fix import write_fixed_copy
-from vllm.longtail.tokenizer.locate import require_folder
-from vllm.longtail.tokenizer.report import TokenizerError, printable
 
 
 def run(args: argparse.Namespace, results: TextIO) -> int:
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace, results: TextIO) -> int:
         report = write_fixed_copy(
             model, args.output, trust_remote_code=args.trust_remote_code, link=args.link
         )
-    except (TokenizerError, OSError) as error:
+    except (CheckpointError, OSError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 1
 

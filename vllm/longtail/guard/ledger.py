@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from vllm.longtail.checkpoint.findings import Finding
 from vllm.longtail.guard.filling import Filling, first_names, forget_shards, slots_of
-from vllm.longtail.guard.findings import Finding
 from vllm.longtail.guard.leftovers import Leftovers
 from vllm.longtail.guard.watcher import Watcher, Weights, storage_of
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
@@ -79,7 +79,8 @@ class Ledger:
 
     def watch(self) -> None:
         """Trainers call the model itself, where no hook of upstream's would see it."""
-        vars(self._model)["load_weights"] = _WatchedLoad(self._model)
+        if not isinstance(self._model.load_weights, _WatchedLoad):
+            vars(self._model)["load_weights"] = _WatchedLoad(self._model)
 
     def close(self) -> None:
         del vars(self._model)[_ATTRIBUTE]

@@ -10,11 +10,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from vllm.longtail.guard.findings import Finding
+from vllm.longtail.checkpoint.findings import Finding
+from vllm.longtail.checkpoint.heads import ROUNDING
 from vllm.longtail.guard.watcher import Sources
 
 # Within a running block, these change no answer.
@@ -35,8 +35,6 @@ _HEAD = re.compile(
 _INNERMOST_BLOCK = re.compile(r"(.*\.)?\d+\.")
 # Every row is compared, since fine-tuning may have changed only a few tokens.
 _COLUMNS_COMPARED = 4
-# Two roundings of one matrix differ by less than this.
-_ROUNDING: dict[str, Any] = {"rtol": 2**-7, "atol": 1e-6}
 
 _DROPPED = Finding(
     "Checkpoint tensors that nothing consumed",
@@ -152,7 +150,7 @@ class Leftovers:
             head = self._samples[name]
             if not (alike := [e for e in embeddings if e.shape == head.shape]):
                 continue
-            if any(torch.allclose(head, other, **_ROUNDING) for other in alike):
+            if any(torch.allclose(head, other, **ROUNDING) for other in alike):
                 del self._samples[name]  # the next update may send the embedding alone
             elif self._is_ours(name.removesuffix("weight")) and (
                 self.head.is_tied or name in self._unread

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
-from vllm.longtail.guard.findings import Finding, WeightsError, describe, name_gaps
+from vllm.longtail.checkpoint.findings import Finding, WeightsError, describe, name_gaps
+from vllm.longtail.checkpoint.loader_hooks import (
+    adopt_renaming,
+    weight_files,
+    weight_repairs,
+)
+from vllm.longtail.checkpoint.log import log_repairs
+from vllm.longtail.checkpoint.weight_files import MISSING, WeightFiles
 from vllm.longtail.guard.ledger import Ledger
 from vllm.longtail.guard.leftovers import Leftovers, SharedHead
 from vllm.longtail.guard.switches import flag_to_turn_off, is_on
 from vllm.longtail.guard.updates import Updates
 from vllm.longtail.guard.watcher import is_plain, unfit_peak
-from vllm.longtail.guard.weight_files import check_files
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -25,6 +29,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 _UNFILLED = "Parameters that nothing filled"
 _LOST = Finding(
@@ -43,6 +48,11 @@ _NO_HEAD = Finding(
     'embeddings": true in config.json. If this is an embedding model, use --runner '
     "pooling.",
 )
+_NO_TOWER = Finding(
+    _UNFILLED,
+    "The checkpoint was saved without its tower. Serve its text alone with "
+    "--language-model-only, or copy the tower's tensors from the base model.",
+)
 _NO_PLACE = Finding(
     "The model's loader failed at this checkpoint tensor",
     "config.json describes another model than these weights. Look at its "
@@ -53,11 +63,51 @@ _MISMATCHES = (ValueError, KeyError, AttributeError, AssertionError)
 _QUOTED_CHARACTERS = 300
 
 
+def load_accounted(
+    loader: BaseModelLoader,
+    model: torch.nn.Module,
+    vllm_config: VllmConfig,
+    model_config: ModelConfig,
+) -> None:
+    """Load under the names as written, and failing that under repaired ones.
+
+    Only the model's own code knows every name that it takes. In this order a sound
+    checkpoint is never renamed, and a renaming has to fill every parameter.
+    """
+
+    def load() -> None:
+        with _accounted_for(model, vllm_config, model_config):
+            loader.load_weights(model, model_config)
+
+    def files_read() -> WeightFiles | None:
+        if not hasattr(loader, "get_all_weights"):
+            return None
+        return weight_files(model, model_config, loader.load_config)
+
+    def needs_other_names() -> bool:
+        try:
+            load()
+        except _MISMATCHES:
+            if (files := files_read()) and adopt_renaming(files, model, model_config):
+                return True
+            raise
+        return False
+
+    try:
+        if needs_other_names():
+            load()
+    except WeightsError as error:
+        if (files := files_read()) and files.selection.missing:
+            raise files.refusal(MISSING.about(files.selection.missing)) from error
+        raise
+    if files := files_read():
+        log_repairs(model_config.model, weight_repairs(files, model, model_config))
+
+
 @contextmanager
-def accounted_for(
+def _accounted_for(
     model: torch.nn.Module, vllm_config: VllmConfig, model_config: ModelConfig
 ) -> Iterator[None]:
-    """Surrounds a loader's `load_weights`."""
     checks = is_on(vllm_config, "check_weights")
     if _is_draft(vllm_config, model_config) or not (
         checks or is_on(vllm_config, "check_updates")
@@ -141,8 +191,7 @@ def _refuse_faults(
     if ledger.calls:
         findings = ledger.leftovers.findings()
         if gaps := ledger.unfilled():
-            _check_downloaded_files(vllm_config, model_config)
-            findings.append(_cause_of(gaps, model_config).about(name_gaps(gaps)))
+            findings.append(_cause_of(gaps, model, model_config).about(name_gaps(gaps)))
     else:  # this loader restores a state dict, and has held it to the parameters
         findings = []
         ledger.peaks = {
@@ -156,7 +205,12 @@ def _refuse_faults(
         raise WeightsError(describe(_opening(model, model_config), findings, way_out))
 
 
-def _cause_of(gaps: dict[str, list[str]], model_config: ModelConfig) -> Finding:
+def _cause_of(
+    gaps: dict[str, list[str]], model: torch.nn.Module, model_config: ModelConfig
+) -> Finding:
+    towers = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+    if towers and all(name.startswith(towers) for name in gaps):
+        return _NO_TOWER
     if all(name.endswith("lm_head.weight") for name in gaps):
         return _NO_HEAD
     return _NOT_QUANTIZED if model_config.quantization else _LOST
@@ -170,8 +224,7 @@ def _explain(
     model_config: ModelConfig,
 ) -> None:
     """Raise a clearer error than the loader's, where we have one."""
-    _check_downloaded_files(vllm_config, model_config)
-    if not isinstance(error, _MISMATCHES):
+    if not isinstance(error, _MISMATCHES) or isinstance(error, WeightsError):
         return
     if ledger.failed_at:
         quoted = f"{type(error).__name__}: {error}"[:_QUOTED_CHARACTERS]
@@ -181,19 +234,6 @@ def _explain(
     if ledger.has_returned:  # upstream's own, narrower, check has spoken
         ledger.drop_removed()
         _refuse_faults(ledger, model, vllm_config, model_config)
-
-
-def _check_downloaded_files(vllm_config: VllmConfig, model_config: ModelConfig) -> None:
-    """A local folder has been examined before the engine started."""
-    load = vllm_config.load_config
-    try:
-        config = try_to_load_from_cache(
-            model_config.model, "config.json", revision=model_config.revision
-        )
-    except ValueError:  # not a repository's name
-        return
-    if isinstance(config, str):
-        check_files(Path(config).parent, load.load_format)
 
 
 def _opening(model: torch.nn.Module, model_config: ModelConfig) -> str:

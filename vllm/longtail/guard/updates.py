@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm.longtail.guard.findings import Finding, describe, name_gaps
+from vllm.longtail.checkpoint.findings import Finding, describe, name_gaps
 from vllm.longtail.guard.switches import flag_to_turn_off
 from vllm.model_executor.model_loader.reload import weight_update_active
 from vllm.model_executor.model_loader.reload.direct import direct_reload_active

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from .folder import ADDED_TOKENS, CONFIG, Folder, Json
-from .model_config import embedding_rows
-from .report import Kind, TokenizerError, quote
+from vllm.longtail.checkpoint.folder import ADDED_TOKENS, CONFIG, Folder, Json
+from vllm.longtail.checkpoint.model_config import embedding_rows
+from vllm.longtail.checkpoint.report import CheckpointError, Kind, quote
+
 from .sources.source import Source
 from .special_tokens import SpecialTokens
 from .tokens import Token, read_tokens
@@ -160,7 +161,7 @@ class _Table:
         detail = "the files name spare tokens differently, so used the new names"
         self.folder.report.repair(Kind.ADDED_TOKENS, file, detail)
 
-    def _conflict(self, token: Token, other_id: int, claim: str) -> TokenizerError:
+    def _conflict(self, token: Token, other_id: int, claim: str) -> CheckpointError:
         other = (
             self.by_id[other_id].file if other_id in self.by_id else self.source.file
         )

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from .folder import (
+from vllm.longtail.checkpoint.folder import (
     CONFIG,
     MODEL_CONFIG,
     PROCESSOR_CONFIG,
@@ -14,8 +14,8 @@ from .folder import (
     TEMPLATE_JSON,
     Folder,
 )
-from .report import Kind, quote, summarize
-from .text import DOWNLOAD_AGAIN
+from vllm.longtail.checkpoint.report import Kind, quote, summarize
+from vllm.longtail.checkpoint.text import DOWNLOAD_AGAIN
 
 
 @dataclass(frozen=True)

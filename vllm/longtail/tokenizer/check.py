@@ -11,14 +11,19 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
+from vllm.longtail.checkpoint.folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.locate import require_folder
+from vllm.longtail.checkpoint.report import (
+    CheckpointError,
+    Report,
+    is_library_failure,
+    summarize,
+)
 from vllm.tokenizers.registry import TokenizerRegistry, resolve_tokenizer_args
 
 from .classes import class_name, read_classes
 from .fingerprint import fingerprint
-from .folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder, Json
 from .loaders import load_from, model_config_option
-from .locate import require_folder
-from .report import Report, TokenizerError, is_library_failure, summarize
 
 
 class Status(StrEnum):
@@ -80,7 +85,7 @@ def check_model(
             return replace(known[key], model=model)
         loader = TokenizerRegistry.load_tokenizer_cls(mode).from_pretrained
         tokenizer = load_from(folder, loader, str(path), (), options)
-    except TokenizerError as error:
+    except CheckpointError as error:
         where = error.path.relative_to(path)
         reason = f"{where}: {error.cause}" if where.name else error.cause
         return Verdict(model, Status.BROKEN, reason)
@@ -93,7 +98,7 @@ def check_model(
 
 def _mode(folder: Folder) -> str:
     """The engine's other modes for one architecture all load through transformers."""
-    with suppress(TokenizerError):
+    with suppress(CheckpointError):
         if folder.table(MODEL_CONFIG).get("architectures") == ["ErgoForCausalLM"]:
             return "ergo"
     return "auto"

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto import tokenization_auto
 
-from .folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder, Json
-from .report import Kind, quote
+from vllm.longtail.checkpoint.folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.report import Kind, quote
 
 # The generic class, by the name that transformers 4 and 5 both know.
 GENERIC = "PreTrainedTokenizerFast"

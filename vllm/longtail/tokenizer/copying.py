@@ -8,10 +8,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from vllm.longtail.checkpoint.folder import MAX_FILE_BYTES, Folder
+from vllm.longtail.checkpoint.report import CheckpointError, Report
+from vllm.longtail.checkpoint.view import Changes
+
 from .discovery import WEIGHT_SUFFIXES
-from .folder import MAX_FILE_BYTES, Folder
-from .report import Report, TokenizerError
-from .rewrite import Changes
 
 _FICLONE = 0x40049409  # the fcntl module has it from Python 3.12
 _CHUNK_BYTES = 16 << 20
@@ -78,7 +79,7 @@ def _clone(source: Path, target: Path) -> bool:
 def _copy_bytes(targets: Mapping[Path, Path], folder: Path) -> None:
     needed = sum(source.stat().st_size for source in targets)
     if needed > (free := shutil.disk_usage(folder).free):
-        raise TokenizerError(
+        raise CheckpointError(
             folder.parents[1],
             f"has {tqdm.format_sizeof(free, 'B')} free, and the copy takes "
             f"{tqdm.format_sizeof(needed, 'B')}. Give another --output, or pass --link "

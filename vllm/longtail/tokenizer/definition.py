@@ -7,6 +7,10 @@ from functools import cached_property
 import msgspec
 from tokenizers import Tokenizer
 
+from vllm.longtail.checkpoint.folder import CONFIG, PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.report import is_library_failure, quote_some, summarize
+from vllm.longtail.checkpoint.text import DOWNLOAD_AGAIN
+
 from . import prompt_tokens
 from .added_tokens import (
     AddedTokens,
@@ -16,9 +20,7 @@ from .added_tokens import (
 )
 from .chat_template import ChatTemplates, check_syntax, read_chat_templates
 from .classes import Classes, default_tokens, frames_prompts_itself, note_class_faults
-from .folder import CONFIG, PIPELINE, Folder, Json
 from .prompt_tokens import PromptTokens
-from .report import is_library_failure, quote_some, summarize
 from .settings import read_settings
 from .sources import read_source
 from .sources.source import Source
@@ -28,7 +30,6 @@ from .special_tokens import (
     read_special_tokens,
     settle_roles,
 )
-from .text import DOWNLOAD_AGAIN
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Definition:
 
 
 def define(folder: Folder, classes: Classes, *, by_own_code: bool) -> Definition:
-    """Read the files, and raise TokenizerError where they are ambiguous."""
+    """Read the files, and raise CheckpointError where they are ambiguous."""
     settings = read_settings(folder)
     special = read_special_tokens(folder, settings)
     if by_own_code:

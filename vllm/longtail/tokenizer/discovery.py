@@ -4,7 +4,13 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .folder import CONFIG, MODEL_CONFIG, PIPELINE, TEKKEN, VOCAB_JSON
+from vllm.longtail.checkpoint.folder import (
+    CONFIG,
+    MODEL_CONFIG,
+    PIPELINE,
+    TEKKEN,
+    VOCAB_JSON,
+)
 
 MAX_DEPTH = 16
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".ckpt", ".onnx")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Mapping
 
-from .folder import MODEL_CONFIG, Folder
-from .model_config import token_ids
-from .report import quote_some
+from vllm.longtail.checkpoint.folder import MODEL_CONFIG, Folder
+from vllm.longtail.checkpoint.model_config import token_ids
+from vllm.longtail.checkpoint.report import quote_some
 
 # A few words past the end come from a careless add_tokens, not from another model.
 MAX_WORDS_WITHOUT_ROW = 16

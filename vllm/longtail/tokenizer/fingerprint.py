@@ -3,10 +3,11 @@
 import hashlib
 from pathlib import Path
 
-from . import folder as files
-from .folder import Folder
-from .model_config import embedding_rows, token_ids
-from .report import TokenizerError
+from vllm.longtail.checkpoint import folder as files
+from vllm.longtail.checkpoint.folder import Folder
+from vllm.longtail.checkpoint.model_config import embedding_rows, token_ids
+from vllm.longtail.checkpoint.report import CheckpointError
+
 from .sources import is_model_file
 from .special_tokens import ROLES
 
@@ -44,6 +45,6 @@ def fingerprint(path: Path) -> str | None:
             [token_ids(folder, role) for role in ROLES],
             embedding_rows(folder),
         )
-    except TokenizerError:
+    except CheckpointError:
         return None
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

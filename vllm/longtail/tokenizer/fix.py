@@ -7,10 +7,9 @@ from pathlib import Path
 import msgspec
 from transformers import AutoTokenizer
 
-from .classes import TokenizerClass, frames_prompts_itself
-from .copying import copy_model
-from .definition import Definition
-from .folder import (
+from vllm.longtail.checkpoint.configs import repair_configs
+from vllm.longtail.checkpoint.findings import WeightsError
+from vllm.longtail.checkpoint.folder import (
     CONFIG,
     PIPELINE,
     PREPROCESSOR_CONFIG,
@@ -18,11 +17,24 @@ from .folder import (
     Folder,
     Json,
 )
+from vllm.longtail.checkpoint.report import (
+    CheckpointError,
+    Repair,
+    Report,
+    is_library_failure,
+    summarize,
+)
+from vllm.longtail.checkpoint.store import Store
+from vllm.longtail.checkpoint.view import Changes
+from vllm.longtail.checkpoint.weight_files import examine
+
+from .classes import TokenizerClass, frames_prompts_itself
+from .copying import copy_model
+from .definition import Definition
 from .load import load_repaired
 from .loaders import bind, model_config_option
 from .repair import Load, Repaired, load_changed
-from .report import Report, TokenizerError, is_library_failure, summarize
-from .rewrite import Changes, as_json, rewritten_files
+from .rewrite import as_json, rewritten_files
 from .verify import backend_of, differences
 
 
@@ -32,7 +44,10 @@ def write_fixed_copy(
     """Create `output` whole or not at all."""
     _check_output(model, output)
     folder = Folder(model)
-    changes = _changes(folder, trust_remote_code)
+    repairs, left_out = _beyond_the_tokenizer(folder)
+    changes = {**_changes(folder, trust_remote_code), **dict.fromkeys(left_out)}
+    for repair in repairs:
+        folder.report.repair(repair.kind, repair.file, repair.detail)
 
     output = output.resolve()
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +64,21 @@ def write_fixed_copy(
     return folder.report
 
 
+def _beyond_the_tokenizer(folder: Folder) -> tuple[list[Repair], list[str]]:
+    """The repairs of configs and of the choice of files, and the files to leave out."""
+    try:
+        files = examine(Store(str(folder.path), folder.path))
+    except WeightsError as error:
+        files = None
+        folder.report.warn(
+            "weights", f"copied as they are. {' '.join(str(error).split())}"
+        )
+    repairs = repair_configs(folder, files.tensors if files else None)
+    if files is None:
+        return repairs, []
+    return repairs + files.selection.repairs, list(files.selection.left_out)
+
+
 def _check_output(model: Path, output: Path) -> None:
     if output.resolve().is_relative_to(model.resolve()):
         cause = "is inside the model's folder, which is never written to."
@@ -56,7 +86,7 @@ def _check_output(model: Path, output: Path) -> None:
         cause = "exists and is not an empty folder."
     else:
         return
-    raise TokenizerError(output, f"{cause} Give another --output.")
+    raise CheckpointError(output, f"{cause} Give another --output.")
 
 
 def _changes(folder: Folder, trust_remote_code: bool) -> Changes:

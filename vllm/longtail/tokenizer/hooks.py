@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.longtail.checkpoint.configs import repair_configs
+from vllm.longtail.checkpoint.folder import CONFIG, ENGINE_FILES, Folder, Json
+from vllm.longtail.checkpoint.locate import locate
+from vllm.longtail.checkpoint.report import CheckpointError, Kind, Report, printable
 
-from .folder import CONFIG, Folder, Json
 from .loaders import load_from
-from .locate import locate
 from .processors import load_processor
-from .report import Report, TokenizerError, printable
 
 logger = init_logger(__name__)
 _logged: set[Path] = set()
@@ -53,6 +54,7 @@ def with_repaired_tokenizer(get_processor: Callable[..., Any]) -> Callable[..., 
         if (path := locate(processor_name, options)) is None:
             return get_processor(processor_name, *args, **options)
         folder = Folder(path)
+        repair_configs(folder)
         processor = load_processor(folder, get_processor, processor_name, args, options)
         # The engine loads its own tokenizer first, and that says what is repaired.
         if options.get("tokenizer") is None and path not in _logged:
@@ -65,13 +67,18 @@ def with_repaired_tokenizer(get_processor: Callable[..., Any]) -> Callable[..., 
 def read_tokenizer_config(name: str | Path, revision: str | None) -> Json | None:
     """tokenizer_config.json however it was saved; None if it cannot be read."""
     path = locate(name, {"revision": revision})
-    with suppress(TokenizerError):
+    with suppress(CheckpointError):
         return Folder(path).table(CONFIG) if path else None
     return None
 
 
 def _log(folder: Folder) -> None:
-    repairs = "; ".join(map(str, folder.report.repairs))
+    repairs = "; ".join(
+        str(repair)
+        for repair in folder.report.repairs
+        # The engine tells of these as it reads them.
+        if not (repair.kind is Kind.ENCODING and repair.file in ENGINE_FILES)
+    )
     notes = "; ".join(note.removesuffix(".") for note in folder.report.warnings)
     if repairs:
         line = f"Repaired the tokenizer of {folder.path}: {repairs}."

@@ -1,10 +1,11 @@
 """Load one folder's tokenizer, as its files define it."""
 
+from vllm.longtail.checkpoint.folder import Folder
+from vllm.longtail.checkpoint.model_config import embedding_rows
+
 from .classes import read_classes
 from .definition import define
 from .embedding import check_embedding
-from .folder import Folder
-from .model_config import embedding_rows
 from .own_code import load_by_own_code, load_without_code
 from .repair import Load, Repaired, load_as_defined
 from .verify import reference_name

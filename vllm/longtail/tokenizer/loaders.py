@@ -7,20 +7,18 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
-from .chat_template import read_chat_templates
-from .folder import (
+from vllm.longtail.checkpoint.folder import (
     CONFIG,
-    GENERATION_CONFIG,
     MODEL_CONFIG,
-    PREPROCESSOR_CONFIG,
-    PROCESSOR_CONFIG,
     TEKKEN,
     Folder,
     Json,
 )
+from vllm.longtail.checkpoint.report import CheckpointError, summarize
+
+from .chat_template import read_chat_templates
 from .load import load_repaired
 from .repair import Load, load_changed
-from .report import TokenizerError, summarize
 from .sources import sentencepiece_model
 from .special_tokens import is_token_key
 
@@ -34,8 +32,6 @@ _OVERRIDES = frozenset(
 )
 
 
-# Not tokenizer files: the engine reads them where no repair reaches.
-_ENGINE_FILES = (MODEL_CONFIG, GENERATION_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 # All that the `ergo` mode reads. It hands the file to sentencepiece.
 _ERGO_FILE = "tokenizer.model"
 
@@ -62,10 +58,6 @@ def load_from(
         trust = bool(options.get("trust_remote_code"))
         repaired = load_repaired(folder, load, trust_remote_code=trust, rows=rows)
         tokenizer = repaired.tokenizer
-    for file in _ENGINE_FILES:
-        if file in folder.resaved:
-            detail = "the engine needs it as plain UTF-8 JSON; run `vllm tokenizer fix`"
-            folder.report.warn(file, detail)
     return tokenizer
 
 
@@ -92,7 +84,7 @@ def bind(
 def load_resaved(folder: Folder, load: Load) -> Any:
     """Load with no repair but that of the files' encodings."""
     folder.resave_all()
-    with suppress(TokenizerError):
+    with suppress(CheckpointError):
         read_chat_templates(folder)
     try:
         return load_changed(folder, dict(folder.resaved), load)

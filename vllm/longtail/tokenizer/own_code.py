@@ -5,11 +5,12 @@ from dataclasses import replace
 import msgspec
 from tokenizers import Tokenizer
 
+from vllm.longtail.checkpoint.folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder
+from vllm.longtail.checkpoint.report import CheckpointError, Kind, quote
+
 from .classes import Classes, usual_class_name
 from .definition import define
-from .folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder
 from .repair import Load, Repaired, UnrepairableError, adopt_pipeline, load_as_defined
-from .report import Kind, TokenizerError, quote
 from .sources.word_lists import class_pipeline
 from .verify import backend_of, pipeline_differences, splitting_of
 
@@ -41,8 +42,8 @@ def load_without_code(folder: Folder, classes: Classes, load: Load) -> Repaired:
     folder.report.warn(CONFIG, detail)
     try:
         return load_as_defined(define(folder, classes, by_own_code=False), load)
-    except TokenizerError as error:
-        raise TokenizerError(error.path, f"{error.cause} {_TRUST_HINT}") from None
+    except CheckpointError as error:
+        raise CheckpointError(error.path, f"{error.cause} {_TRUST_HINT}") from None
 
 
 def _held_to_pipeline(repaired: Repaired) -> Repaired:
@@ -55,7 +56,7 @@ def _held_to_pipeline(repaired: Repaired) -> Repaired:
     try:
         definition = define(Folder(folder.path), classes, by_own_code=False)
         difference = next(pipeline_differences(tokenizer, definition), None)
-    except TokenizerError:
+    except CheckpointError:
         return repaired
     if difference is None:
         return repaired

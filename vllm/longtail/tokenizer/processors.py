@@ -6,12 +6,22 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from .folder import Folder, Json
+from vllm.longtail.checkpoint.folder import (
+    PREPROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    Folder,
+    Json,
+)
+from vllm.longtail.checkpoint.report import CheckpointError
+
 from .load import load_repaired
 from .loaders import bind, load_resaved, tokenizer_of
 from .repair import adopt_pipeline, load_changed
-from .report import TokenizerError
 from .verify import pipeline_differences
+
+
+def _is_settings(file: str) -> bool:
+    return file.endswith("processor_config.json")
 
 
 def load_processor(
@@ -33,9 +43,15 @@ def load_processor(
     load = bind(get_processor, name, args, options)
     try:
         processor = load_resaved(folder, load)
-    except TokenizerError:
+    except CheckpointError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) and not any(map(_is_settings, folder.names)):
+            raise folder.error(
+                PREPROCESSOR_CONFIG,
+                f"is missing, and so is {PROCESSOR_CONFIG}. Copy them from the base "
+                "model, or serve text alone with --language-model-only.",
+            ) from error
         processor, failure = None, error
     else:
         # A text model has no processor. vLLM asks, gets a tokenizer and drops it.
@@ -50,7 +66,7 @@ def load_processor(
     resaved = dict(folder.resaved)
     try:
         repaired = load_repaired(folder, load_alone, trust_remote_code=trust)
-    except TokenizerError as refusal:
+    except CheckpointError as refusal:
         if processor is None and given is not None:
             raise failure from refusal
         raise

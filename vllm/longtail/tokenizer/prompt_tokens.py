@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from vllm.longtail.checkpoint.folder import CONFIG, Folder, Json
+from vllm.longtail.checkpoint.report import quote
+
 from .classes import TokenizerClass, family
-from .folder import CONFIG, Folder, Json
-from .report import quote
 from .special_tokens import SpecialTokens
 
 # In transformers 4, these classes rewrite tokenizer.json's post-processor from

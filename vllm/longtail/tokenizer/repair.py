@@ -8,11 +8,19 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from vllm.longtail.checkpoint.folder import PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.report import (
+    CheckpointError,
+    Kind,
+    Repair,
+    is_library_failure,
+    summarize,
+)
+from vllm.longtail.checkpoint.view import Changes, make_view
+
 from .classes import frames_prompts_itself
 from .definition import Definition
-from .folder import PIPELINE, Folder, Json
-from .report import Kind, Repair, TokenizerError, is_library_failure, summarize
-from .rewrite import Changes, lay_over, rewritten_files
+from .rewrite import rewritten_files
 from .tokens import Token
 from .verify import backend_of, differences, reference_name
 
@@ -37,10 +45,7 @@ def load_changed(folder: Folder, changes: Changes, load: Load) -> Any:
         return load(None)
     scratch = tempfile.TemporaryDirectory(prefix="vllm-tokenizer-")
     try:
-        # transformers names a checkpoint's Python package after its folder.
-        view = Path(scratch.name, folder.path.absolute().name or "model")
-        lay_over(folder.path, changes, view)
-        loaded = load(view)
+        loaded = load(make_view(folder.path, changes, Path(scratch.name)))
     except BaseException:
         scratch.cleanup()
         raise
@@ -76,7 +81,7 @@ def _as_added_token(token: Token, *, special: bool) -> AddedToken:
     return AddedToken(**fields)
 
 
-class UnrepairableError(TokenizerError):
+class UnrepairableError(CheckpointError):
     def __init__(self, path: Path, symptom: str) -> None:
         super().__init__(
             path,
@@ -133,7 +138,7 @@ def _attempt(
             adopt_pipeline(tokenizer, definition)
         return tokenizer, found, found and _differences(tokenizer, definition)
     except BaseException as error:
-        if isinstance(error, TokenizerError) or not is_library_failure(error):
+        if isinstance(error, CheckpointError) or not is_library_failure(error):
             raise
         detail = f"transformers failed with {summarize(error)}"
         failure = [Repair(Kind.SETTINGS, definition.source.file, detail)]

@@ -1,16 +1,11 @@
 """A definition as files, in the form that transformers 4 and 5 both read."""
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
 
 import msgspec
 from transformers.models.auto import tokenization_auto
 
-from .chat_template import empty_template_files
-from .classes import GENERIC, TokenizerClass
-from .definition import Definition
-from .folder import (
+from vllm.longtail.checkpoint.folder import (
     ADDED_TOKENS,
     CONFIG,
     MODEL_CONFIG,
@@ -19,11 +14,13 @@ from .folder import (
     TEMPLATE,
     Json,
 )
+from vllm.longtail.checkpoint.view import Changes
+
+from .chat_template import empty_template_files
+from .classes import GENERIC, TokenizerClass
+from .definition import Definition
 from .special_tokens import ROLES, is_token_key
 from .tokens import Token
-
-# New content by file name; None takes the file away.
-Changes = Mapping[str, bytes | None]
 
 # Settings that describe the machine or the release that saved the files.
 _STALE_SETTINGS = (
@@ -135,20 +132,3 @@ def _token_settings(definition: Definition) -> Json:
         str(index): token.as_json() for index, token in definition.added.by_id.items()
     }
     return settings
-
-
-def lay_over(original: Path, changes: Changes, target: Path) -> None:
-    """Make `target` read as `original` with `changes`, by links to the rest."""
-    target.mkdir()
-    nested: dict[str, dict[str, bytes | None]] = {}
-    for name, content in changes.items():
-        first, _, rest = name.partition("/")
-        if rest:
-            nested.setdefault(first, {})[rest] = content
-        elif content is not None:
-            (target / name).write_bytes(content)
-    for entry in original.iterdir():
-        if entry.name in nested:
-            lay_over(entry, nested[entry.name], target / entry.name)
-        elif entry.name not in changes:
-            (target / entry.name).symlink_to(entry.absolute())

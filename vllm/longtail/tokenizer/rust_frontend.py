@@ -1,4 +1,4 @@
-"""Keep upstream's Rust front end from a tokenizer that it would misread.
+"""Keep upstream's Rust front end from a checkpoint that it would misread.
 
 It reads the files itself, as they are written, so no repair of ours reaches it.
 """
@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
+from vllm.longtail.checkpoint.config_hooks import front_end_repairs
+from vllm.longtail.checkpoint.folder import CONFIG, PIPELINE, Folder
+from vllm.longtail.checkpoint.report import printable, quote
 from vllm.tokenizers.registry import (
     cached_tokenizer_from_config,
     tokenizer_args_from_config,
 )
 
-from .folder import CONFIG, PIPELINE, Folder
 from .hooks import verified
-from .report import printable, quote
 from .verify import PROBES, backend_of
 
 if TYPE_CHECKING:
@@ -26,9 +27,13 @@ if TYPE_CHECKING:
 
 def why_not_rust(args: Namespace, model: "ModelConfig") -> str | None:
     """Raises as the Python front end would, if the tokenizer is refused."""
-    if model.skip_tokenizer_init or args.tokens_only:
+    tokenizer = None
+    if not (model.skip_tokenizer_init or args.tokens_only):
+        tokenizer = cached_tokenizer_from_config(model)
+    if repairs := "; ".join(map(str, front_end_repairs(model, tokenizer))):
+        return printable(f"it would read {model.model} without repair ({repairs})")
+    if tokenizer is None:
         return None
-    tokenizer = cached_tokenizer_from_config(model)
     name = str(tokenizer_args_from_config(model)[1])
     if name not in verified:
         return f"the tokenizer of {model.tokenizer} could not be verified"

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from .folder import CONFIG, Folder, Json
-from .report import Kind, quote
+from vllm.longtail.checkpoint.folder import CONFIG, Folder, Json
+from vllm.longtail.checkpoint.report import Kind, quote
 
 _SWITCHES = (
     *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"),

@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from .folder import CONFIG, MODEL_CONFIG, SPECIAL_TOKENS, Folder, Json
-from .model_config import token_ids
-from .report import Kind, quote, quote_some
+from vllm.longtail.checkpoint.folder import (
+    CONFIG,
+    MODEL_CONFIG,
+    SPECIAL_TOKENS,
+    Folder,
+    Json,
+)
+from vllm.longtail.checkpoint.model_config import token_ids
+from vllm.longtail.checkpoint.report import Kind, quote, quote_some
+
 from .tokens import Token, read_tokens
 
 ROLES = tuple(

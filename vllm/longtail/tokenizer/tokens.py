@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .folder import ADDED_TOKENS, Folder, Json
-from .report import quote
+from vllm.longtail.checkpoint.folder import ADDED_TOKENS, Folder, Json
+from vllm.longtail.checkpoint.report import quote
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vllm.longtail.checkpoint.folder import CONFIG, PIPELINE, SENTENCE_CONFIG, Json
+from vllm.longtail.checkpoint.report import Kind, Repair, quote
+
 from .chat_template import templates_by_name
 from .classes import class_name
 from .definition import Definition
-from .folder import CONFIG, PIPELINE, SENTENCE_CONFIG, Json
-from .report import Kind, Repair, quote
 from .sources.source import Library, steps_of
 
 # Each line is there for a way in which pipelines differ.

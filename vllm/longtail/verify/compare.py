@@ -7,7 +7,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from vllm.longtail.tokenizer.report import quote
+from vllm.longtail.checkpoint.report import quote
 
 from .transcript import Answer, Encoded, Row, Transcript
 from .verdict import Difference, Stage, Status, Verdict

@@ -20,8 +20,9 @@ from vllm.exceptions import (
     GenerationError,
     VLLMClientError,
 )
+from vllm.longtail.checkpoint.adapter_folder import ADAPTER_FIELD
+from vllm.longtail.checkpoint.report import summarize
 from vllm.longtail.quant.selection import is_selected
-from vllm.longtail.tokenizer.report import summarize
 from vllm.longtail.tokenizer.verify import PROBES
 from vllm.utils import random_uuid
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -112,8 +113,7 @@ async def question(server: State, chats: Sequence[Chat]) -> Transcript:
     encoded = {text: tokenizer.encode(text) for text in (PASSAGE, *PROBES)}
     return Transcript(
         Checkpoint(
-            config.model,
-            config.revision,
+            *getattr(config.hf_config, ADAPTER_FIELD, (config.model, config.revision)),
             args.download_dir,
             bool(args.trust_remote_code),
             args.default_chat_template_kwargs,

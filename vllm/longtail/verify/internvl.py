@@ -12,6 +12,8 @@ import torch
 import transformers
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
+from vllm.longtail.checkpoint.names import unwrapped
+
 from .verdict import CannotCompare
 
 Config = Mapping[str, Any]
@@ -76,6 +78,7 @@ def convert_config(config: Config, tokenizer: Any) -> Any:
 def convert_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     converted = {}
     for name, weight in weights.items():
+        name = unwrapped(name)
         for old, new in _NAMES.items():
             name = re.sub(old, new, name)
         if ".attention.qkv." not in name:

@@ -4,6 +4,7 @@ The model runs on the host in fp32, so it can share no fault with the card, its 
 or fp16. It ignores the flags that make the engine depart from the checkpoint.
 """
 
+import copy
 import inspect
 import io
 from collections.abc import Mapping
@@ -15,11 +16,17 @@ import transformers
 from PIL import Image
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from vllm.longtail.checkpoint.adapter_folder import base_of, updates_from
+from vllm.longtail.checkpoint.config_hooks import reading_repaired
+from vllm.longtail.checkpoint.configs import repair_configs
+from vllm.longtail.checkpoint.folder import CONFIG, MODEL_CONFIG, Folder
+from vllm.longtail.checkpoint.heads import has_own_head
+from vllm.longtail.checkpoint.model_config import embedding_rows
+from vllm.longtail.checkpoint.report import quote_some
+from vllm.longtail.checkpoint.store import Store, find_store
+from vllm.longtail.checkpoint.weight_files import examine
 from vllm.longtail.tokenizer.discovery import WEIGHT_SUFFIXES
-from vllm.longtail.tokenizer.folder import MODEL_CONFIG, Folder
 from vllm.longtail.tokenizer.hooks import repairing, with_repaired_tokenizer
-from vllm.longtail.tokenizer.locate import locate
-from vllm.longtail.tokenizer.report import quote_some
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from . import internvl
@@ -27,7 +34,7 @@ from .dequantize import dequantized
 from .prompts import Chat
 from .transcript import Answer, Checkpoint
 from .verdict import CannotCompare
-from .weights import in_float32, read_tensors
+from .weights import in_float32, named_for, read_weights
 
 _AUTO_CLASSES = {
     "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -40,27 +47,41 @@ class Reference:
     """Each part loads when it is first needed."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        where = {"revision": checkpoint.revision, "cache_dir": checkpoint.download_dir}
-        # Only ModelScope's client knows where it put the weights that the engine used.
-        downloaded = maybe_download_from_modelscope(
-            checkpoint.model,
-            *where.values(),
-            ignore_patterns=[f"*{s}" for s in WEIGHT_SUFFIXES],
-        )
-        path = locate(downloaded or checkpoint.model, where)
-        if path is None or not (path / MODEL_CONFIG).exists():
-            raise CannotCompare(f"{checkpoint.model} has no {MODEL_CONFIG}")
-        self._checkpoint, self._path = checkpoint, path
-        self._stated = Folder(path).table(MODEL_CONFIG)
+        self._checkpoint = checkpoint
+        store = self._find(checkpoint.model, checkpoint.revision)
+        self._adapter, self._tokenizer_path = None, store.path
+        if base := base_of(store):
+            self._adapter, store = store, self._find(*base)
+            if CONFIG not in self._adapter.files:
+                self._tokenizer_path = store.path
+        if MODEL_CONFIG not in store.files:
+            raise CannotCompare(f"{store.name} has no {MODEL_CONFIG}")
+        # The engine may have read Mistral's layout, and downloaded only that.
+        self._path, self._files = store.path, examine(store, "hf")
+        self._tensors = self._files.tensors if self._files else {}
+        folder = Folder(store.path)
+        repair_configs(folder, self._tensors)
+        self._stated = folder.table(MODEL_CONFIG)
+        self._rows = embedding_rows(folder)
         self._is_internvl = internvl.is_original(self._stated)
         self._trust = {"trust_remote_code": checkpoint.trust_remote_code}
         self.notes: list[str] = []
+
+    def _find(self, model: str, revision: str | None) -> Store:
+        where = revision, self._checkpoint.download_dir
+        # Only ModelScope's client knows where it put the weights that the engine used.
+        downloaded = maybe_download_from_modelscope(
+            model, *where, ignore_patterns=[f"*{s}" for s in WEIGHT_SUFFIXES]
+        )
+        if (store := find_store(downloaded or model, *where)) is None:
+            raise CannotCompare(f"{model} has no {MODEL_CONFIG}")
+        return store
 
     @cached_property
     def tokenizer(self) -> Any:
         """Held to the files, which transformers alone does not always follow."""
         load = repairing(transformers.AutoTokenizer.from_pretrained)
-        return load(str(self._path), **self._trust)
+        return load(str(self._tokenizer_path), embedding_rows=self._rows, **self._trust)
 
     def render(self, chat: Chat) -> str | None:
         """The prompt's text; None if the checkpoint has no template."""
@@ -135,7 +156,8 @@ class Reference:
         # Built-in code is kept working with this transformers; a checkpoint's is not.
         is_built_in = self._stated.get("model_type") in transformers.CONFIG_MAPPING
         trust = self._checkpoint.trust_remote_code and not is_built_in
-        return transformers.AutoConfig.from_pretrained(
+        read = reading_repaired(MODEL_CONFIG, self._tensors)
+        return read(transformers.AutoConfig.from_pretrained)(
             self._path, trust_remote_code=trust
         )
 
@@ -152,7 +174,13 @@ class Reference:
     @cached_property
     def _model(self) -> Any:
         config, model_class = self._config, self._model_class()
-        tensors = read_tensors(self._path)
+        if self._files is None:
+            raise CannotCompare(f"{self._path} has no weights that transformers reads")
+        updates = updates_from(self._adapter, self._tensors) if self._adapter else {}
+        tensors = read_weights(self._files, updates)
+        if has_own_head(self._tensors):
+            config.tie_word_embeddings = False
+            config.get_text_config().tie_word_embeddings = False
         # Without these, transformers takes the weights as plain ones.
         outer, inner = (
             vars(part).pop("quantization_config", None)
@@ -161,6 +189,10 @@ class Reference:
         if quantization := outer or inner or self._stated.get("quantization_config"):
             tensors = dequantized(tensors, quantization)
         weights = {name: in_float32(tensor) for name, tensor in tensors.items()}
+        if self._is_internvl:
+            weights = internvl.convert_weights(weights)
+        with torch.device("meta"):
+            weights = named_for(model_class(copy.deepcopy(config)), weights)
         # ModelScope's client wraps this method, and its wrapper demands a name.
         load = getattr(
             model_class, "_from_pretrained_origin", model_class.from_pretrained
@@ -169,9 +201,7 @@ class Reference:
             model_class,
             None,
             config=config,
-            state_dict=internvl.convert_weights(weights)
-            if self._is_internvl
-            else weights,
+            state_dict=weights,
             dtype=torch.float32,
             output_loading_info=True,
             **_plain_code(config),

@@ -13,8 +13,9 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
+from vllm.longtail.checkpoint.log import logged_repairs
+from vllm.longtail.checkpoint.report import is_library_failure, summarize
 from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
-from vllm.longtail.tokenizer.report import is_library_failure, summarize
 
 from .logs import root_cause
 from .prompts import Chat
@@ -67,7 +68,12 @@ def _run_both(model: str, options: Options, log: Path) -> Verdict:
     verdict = isolated(lambda _: run_reference(transcript, options))
     if isinstance(verdict, Stopped):
         verdict = Verdict(Status.UNVERIFIED, f"the reference {verdict.reason}")
-    notes = (*transcript.notes, *verdict.notes)
+    repairs = logged_repairs(log.read_text(errors="replace"), model)
+    notes = (
+        *(f"repaired {each}" for each in repairs),
+        *transcript.notes,
+        *verdict.notes,
+    )
     return replace(verdict, dtype=transcript.dtype, notes=notes)
 
 

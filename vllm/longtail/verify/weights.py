@@ -1,24 +1,30 @@
 """Read a checkpoint's tensors without the engine's loaders."""
 
-import json
-from pathlib import Path
+from functools import partial
 
 import torch
-from safetensors.torch import load_file
+
+from vllm.longtail.checkpoint.adapter_folder import Update
+from vllm.longtail.checkpoint.headers import read_tensors
+from vllm.longtail.checkpoint.names import Places, find_renaming
+from vllm.longtail.checkpoint.weight_files import WeightFiles
 
 from .lazy import LazyTensor
-from .verdict import CannotCompare
+
+Tensors = dict[str, torch.Tensor]
 
 
-def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    """As they are stored, mapped from the files."""
-    tensors: dict[str, torch.Tensor] = {}
-    for path in _weight_files(folder):
-        if path.suffix == ".safetensors":
-            tensors |= load_file(path)
-        else:
-            tensors |= torch.load(path, "cpu", weights_only=True, mmap=True)
-    return tensors
+def read_weights(files: WeightFiles, updates: dict[str, Update]) -> Tensors:
+    """As they are stored, mapped from the files, under an adapter's `updates`."""
+    folder = files.store.download(files.selection.files)
+    stored = (
+        pair for file in files.headers for pair in read_tensors(folder / file).items()
+    )
+    tensors = dict(files.each_once(stored))
+    return tensors | {
+        name: LazyTensor(tensors[name].shape, partial(update, tensors[name]))
+        for name, update in updates.items()
+    }
 
 
 def in_float32(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,13 +35,9 @@ def in_float32(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            return [folder / shard for shard in sorted(shards)]
-    if found := sorted(folder.glob("*.safetensors")):
-        return found
-    raise CannotCompare(f"{folder} has no weights in a format that transformers reads")
+def named_for(model: torch.nn.Module, tensors: Tensors) -> Tensors:
+    """Under the names that transformers' `model` has, where that fits more of them."""
+    own = model.state_dict().keys()
+    renaming = find_renaming(tensors, Places({*own, *dict(model.named_modules())}))
+    renamed = {new: each for old, each in tensors.items() if (new := renaming(old))}
+    return renamed if len(own & renamed.keys()) > len(own & tensors.keys()) else tensors

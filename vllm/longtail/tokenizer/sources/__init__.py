@@ -2,8 +2,7 @@
 
 from transformers import TokenizersBackend
 
-from ..classes import Classes, TokenizerClass, vocabulary_files
-from ..folder import (
+from vllm.longtail.checkpoint.folder import (
     CONFIG,
     MERGES,
     PIPELINE,
@@ -13,7 +12,9 @@ from ..folder import (
     Folder,
     Json,
 )
-from ..report import quote_some
+from vllm.longtail.checkpoint.report import quote_some
+
+from ..classes import Classes, TokenizerClass, vocabulary_files
 from ..special_tokens import SpecialTokens
 from . import pipeline_file, rank_file, sentencepiece_model, word_lists
 from .source import Source

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from vllm.longtail.checkpoint.folder import CONFIG, PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.report import Kind
+from vllm.longtail.checkpoint.text import DOWNLOAD_AGAIN
+
 from ..classes import Classes, TokenizerClass, family
-from ..folder import CONFIG, PIPELINE, Folder, Json
-from ..report import Kind
-from ..text import DOWNLOAD_AGAIN
 from ..tokens import read_tokens
 from . import word_lists
 from .source import Source, byte_level, space_decoders, steps_of

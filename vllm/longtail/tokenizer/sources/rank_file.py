@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from ..folder import CONFIG, PIPELINE, Folder, Json
-from ..report import Kind, quote, quote_some, summarize
-from ..text import DOWNLOAD_AGAIN
+from vllm.longtail.checkpoint.folder import CONFIG, PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.report import Kind, quote, quote_some, summarize
+from vllm.longtail.checkpoint.text import DOWNLOAD_AGAIN
+
 from ..tokens import Token, read_tokens
 from .source import Library, Source, assemble, byte_level, isolate, merges_for
 

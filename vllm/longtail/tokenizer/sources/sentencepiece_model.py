@@ -8,10 +8,11 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 
+from vllm.longtail.checkpoint.folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder, Json
+from vllm.longtail.checkpoint.report import summarize
+from vllm.longtail.checkpoint.text import DOWNLOAD_AGAIN, reject_failed_download
+
 from ..classes import Classes, TokenizerClass, family, vocabulary_files
-from ..folder import CONFIG, MODEL_CONFIG, PIPELINE, Folder, Json
-from ..report import summarize
-from ..text import DOWNLOAD_AGAIN, reject_failed_download
 from ..tokens import Token
 from .source import (
     Library,

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from vllm.longtail.checkpoint.folder import Json
+
 from ..classes import TokenizerClass
-from ..folder import Json
 from ..tokens import Token
 
 

@@ -11,6 +11,19 @@ from collections.abc import Mapping
 from tokenizers import pre_tokenizers
 from transformers import BertTokenizer, GPT2Tokenizer, TokenizersBackend
 
+from vllm.longtail.checkpoint.folder import (
+    CONFIG,
+    MERGES,
+    PIPELINE,
+    VOCAB_JSON,
+    VOCAB_TXT,
+    Folder,
+    Json,
+)
+from vllm.longtail.checkpoint.model_config import embedding_rows
+from vllm.longtail.checkpoint.report import quote
+from vllm.longtail.checkpoint.text import DOWNLOAD_AGAIN
+
 from ..classes import (
     Classes,
     TokenizerClass,
@@ -18,12 +31,8 @@ from ..classes import (
     frames_prompts_itself,
     vocabulary_files,
 )
-from ..folder import CONFIG, MERGES, PIPELINE, VOCAB_JSON, VOCAB_TXT, Folder, Json
-from ..model_config import embedding_rows
 from ..prompt_tokens import from_post_processor
-from ..report import quote
 from ..special_tokens import SpecialTokens
-from ..text import DOWNLOAD_AGAIN
 from .source import Source
 
 _NAME_THE_CLASS = f"Set tokenizer_class in {CONFIG}, or add the model's {PIPELINE}."

@@ -1,4 +1,4 @@
-"""What loading a tokenizer has to tell: repairs, warnings or a refusal."""
+"""What loading a checkpoint has to tell: repairs, warnings or a refusal."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,6 +17,9 @@ class Kind(StrEnum):
     ADDED_TOKENS = "added-tokens"
     PROMPT_TOKENS = "prompt-tokens"
     CHAT_TEMPLATE = "chat-template"
+    # Not the tokenizer's, so `check` never reports these.
+    CONFIG = "config"
+    WEIGHTS = "weights"
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Report:
             self.warnings.append(warning)
 
 
-class TokenizerError(ValueError):
-    """The files do not define a tokenizer that suits the model."""
+class CheckpointError(ValueError):
+    """A file does not say what is needed, or says what cannot be."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(path, cause)

@@ -10,7 +10,7 @@ from vllm.transformers_utils.repo_utils import get_non_weight_snapshot_path
 from vllm.transformers_utils.utils import convert_model_repo_to_path
 
 from .folder import CONFIG, MODEL_CONFIG, PIPELINE, Json
-from .report import TokenizerError
+from .report import CheckpointError
 
 
 def locate(model: str | Path, options: Json) -> Path | None:
@@ -38,7 +38,7 @@ def require_folder(model: str, revision: str | None) -> Path:
         return path
     is_path = len(path.parts) > 2 or model.startswith((".", "/", "~"))
     if not model or is_path or path.exists():
-        raise TokenizerError(path, "is not a folder.")
+        raise CheckpointError(path, "is not a folder.")
     from vllm.tokenizers.registry import resolve_tokenizer_args
 
     # This downloads from whichever hub the engine would use.
@@ -48,12 +48,12 @@ def require_folder(model: str, revision: str | None) -> Path:
     if found := locate(name, {"revision": revision, "local_files_only": True}):
         return found
     if _is_gated(model):
-        raise TokenizerError(
+        raise CheckpointError(
             path,
             "is gated. Accept its terms on its page of the hub, and log in with "
             "`hf auth login` or set HF_TOKEN.",
         )
-    raise TokenizerError(
+    raise CheckpointError(
         path,
         "is neither a folder nor a model that the hub gives out. For a private one, "
         "log in with `hf auth login`. Where huggingface.co is out of reach, set "

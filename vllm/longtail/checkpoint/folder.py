@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import text
-from .report import Kind, Report, TokenizerError
+from .report import CheckpointError, Kind, Report
 
 MODEL_CONFIG = "config.json"
 CONFIG = "tokenizer_config.json"
@@ -28,6 +28,12 @@ VOCAB_JSON = "vocab.json"
 MERGES = "merges.txt"
 VOCAB_TXT = "vocab.txt"
 TEKKEN = "tekken.json"
+ADAPTER_CONFIG = "adapter_config.json"
+# Settings that are not the tokenizer's.
+ENGINE_FILES = (
+    *(MODEL_CONFIG, GENERATION_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG),
+    *("video_preprocessor_config.json", ADAPTER_CONFIG),
+)
 
 # The largest published tokenizer files are about 35 MiB.
 MAX_FILE_BYTES = 256 * 2**20
@@ -35,9 +41,9 @@ MAX_FILE_BYTES = 256 * 2**20
 Json = dict[str, Any]
 
 _SETTINGS_FILES = (
-    *(MODEL_CONFIG, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE_JSON),
-    *(PROCESSOR_CONFIG, PREPROCESSOR_CONFIG, "video_preprocessor_config.json"),
-    *(GENERATION_CONFIG, SENTENCE_CONFIG, "normalizer.json"),
+    *ENGINE_FILES,
+    *(CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE_JSON),
+    *(SENTENCE_CONFIG, "normalizer.json"),
 )
 _VOCABULARY_TEXT_FILES = (PIPELINE, VOCAB_JSON, MERGES, VOCAB_TXT, TEKKEN)
 
@@ -60,8 +66,8 @@ class Folder:
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
-    def error(self, name: str, cause: str) -> TokenizerError:
-        return TokenizerError(self.path / name, cause)
+    def error(self, name: str, cause: str) -> CheckpointError:
+        return CheckpointError(self.path / name, cause)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
@@ -84,7 +90,7 @@ class Folder:
             if status.st_size > MAX_FILE_BYTES:
                 raise self.error(
                     name,
-                    f"has {status.st_size >> 20} MiB; the limit for a tokenizer's "
+                    f"has {status.st_size >> 20} MiB; the limit for such a "
                     f"file is {MAX_FILE_BYTES >> 20} MiB. Check that it is the "
                     "right file.",
                 )
@@ -126,7 +132,7 @@ class Folder:
         """As `table`, for a file that the tokenizer can do without."""
         try:
             return self.table(name)
-        except TokenizerError as error:
+        except CheckpointError as error:
             self.report.warn(name, f"ignored, as it {error.cause}")
             return {}
 
@@ -138,13 +144,17 @@ class Folder:
         self.resaved[name] = content.encode()
         self.report.repair(Kind.ENCODING, name, change)
 
+    def replace(self, name: str, table: Json) -> None:
+        self._parsed[name] = table
+        self.resaved[name] = json.dumps(table, indent=2).encode()
+
     def resave_all(self) -> None:
         """Also cover the files that only transformers or a model's code reads."""
         for name in self.names.intersection(_SETTINGS_FILES):
-            with suppress(TokenizerError):
+            with suppress(CheckpointError):
                 self.read_json(name)
         for name in self.names.intersection((*_VOCABULARY_TEXT_FILES, TEMPLATE)):
-            with suppress(TokenizerError, OSError):
+            with suppress(CheckpointError, OSError):
                 if name not in self.resaved and self._has_encoding_mark(name):
                     self.read_text(name)
 

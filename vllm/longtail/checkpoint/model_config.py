@@ -9,9 +9,9 @@ _TEXT_MODEL_KEYS = (
 )
 
 
-def _text_model_configs(folder: Folder) -> list[Json]:
+def text_model_configs(config: Json) -> list[Json]:
     """config.json and the tables that lead to its text model, innermost first."""
-    configs = [folder.table(MODEL_CONFIG)]
+    configs = [config]
     for key in _TEXT_MODEL_KEYS:
         if isinstance(configs[0].get(key), dict):
             configs.insert(0, configs[0][key])
@@ -19,7 +19,7 @@ def _text_model_configs(folder: Folder) -> list[Json]:
 
 
 def embedding_rows(folder: Folder) -> int | None:
-    for config in _text_model_configs(folder):
+    for config in text_model_configs(folder.table(MODEL_CONFIG)):
         sizes = [config.get(key) for key in ("vocab_size", "padded_vocab_size")]
         if rows := [size for size in sizes if type(size) is int and size > 0]:
             return max(rows)
@@ -28,7 +28,7 @@ def embedding_rows(folder: Folder) -> int | None:
 
 def token_ids(folder: Folder, role: str) -> list[int]:
     """The ids that the model gives a role such as "eos_token"."""
-    for config in _text_model_configs(folder):
+    for config in text_model_configs(folder.table(MODEL_CONFIG)):
         value = config.get(f"{role}_id")
         values = value if isinstance(value, list) else [value]
         if ids := [index for index in values if type(index) is int and index >= 0]:

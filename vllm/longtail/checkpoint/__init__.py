@@ -1,0 +1,1 @@
+"""Which files, names and settings a folder means. See docs/checkpoints.md."""

@@ -1,0 +1,122 @@
+"""What upstream's loader calls as it reads a checkpoint's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm.model_executor.model_loader.weight_utils import get_lock
+
+from .adapter_folder import ADAPTER_FIELD, Update, updates_from
+from .findings import WeightsError
+from .folder import ADAPTER_CONFIG
+from .headers import Header
+from .heads import embedding_and_head, is_tied
+from .names import Renaming, find_renaming
+from .places import places_of
+from .report import Kind, Repair, quote
+from .selection import select
+from .store import Repository, Store, find_store
+from .trained_head import trained_head_name
+from .weight_files import WeightFiles, Weights, examine
+
+if TYPE_CHECKING:
+    from vllm.config import LoadConfig, ModelConfig
+
+# On the model, so that a reload from disk reads the files the same way.
+_RENAMING = "_longtail_renaming"
+
+
+def chosen_files(
+    model: str, revision: str | None, load: LoadConfig
+) -> tuple[str, list[str], bool, str] | None:
+    """As upstream's `_prepare_weights`, or None to leave it to that."""
+    store = _store(model, revision, load)
+    if store is None or (selection := select(store, load.load_format)) is None:
+        return None
+    if isinstance(store, Repository):
+        if not (selection.left_out or selection.missing):
+            return None
+        with get_lock(model, load.download_dir):
+            folder = store.download(selection.files)
+    else:
+        folder = store.path
+    paths = [str(folder / file) for file in selection.files]
+    is_safetensors = selection.layout.pattern.endswith(".safetensors")
+    return str(folder), paths, is_safetensors, selection.layout.index
+
+
+def weight_files(
+    model: torch.nn.Module, model_config: ModelConfig, load: LoadConfig
+) -> WeightFiles | None:
+    """None where the model names its own files."""
+    if getattr(model, "allow_patterns_overrides", None) is not None:
+        return None
+    store = _store(model_config.model, model_config.revision, load)
+    return examine(store, load.load_format) if store else None
+
+
+def _store(model: str, revision: str | None, load: LoadConfig) -> Store | None:
+    return find_store(model, revision, load.download_dir, load.ignore_patterns)
+
+
+def repaired_weights(
+    weights: Weights,
+    model: torch.nn.Module,
+    model_config: ModelConfig,
+    load: LoadConfig,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    files = weight_files(model, model_config, load)
+    tensors = files.tensors if files else {}
+    updates = _adapter_updates(model_config, tensors, load)
+    renaming = vars(model).get(_RENAMING)
+    moved = {}
+    if place := trained_head_name(model):
+        moved[embedding_and_head(tensors)[1]] = place
+    for name, tensor in files.each_once(weights) if files else weights:
+        if update := updates.get(name):
+            tensor = update(tensor)
+        if new := moved.get(name) or (renaming(name) if renaming else name):
+            yield new, tensor
+
+
+def _adapter_updates(
+    model_config: ModelConfig, tensors: Header, load: LoadConfig
+) -> dict[str, Update]:
+    if not (adapter := getattr(model_config.hf_config, ADAPTER_FIELD, None)):
+        return {}
+    if (store := _store(*adapter, load)) is None:
+        raise WeightsError(f"The adapter {adapter[0]} is no longer there.")
+    return updates_from(store, tensors)
+
+
+def adopt_renaming(
+    files: WeightFiles, model: torch.nn.Module, model_config: ModelConfig
+) -> bool:
+    """After the names as written have failed: whether there are others to try."""
+    embedding = None
+    if is_tied(model_config.hf_config):
+        embedding, _ = embedding_and_head([n for n, _ in model.named_parameters()])
+    renaming = find_renaming(files.tensors, places_of(model), embedding)
+    if _quantizes_as_it_loads(model) and any(renaming(n) == n for n in files.tensors):
+        return False  # a layer that has been quantized cannot be loaded again
+    if renaming:
+        vars(model)[_RENAMING] = renaming
+    return bool(renaming)
+
+
+def _quantizes_as_it_loads(model: torch.nn.Module) -> bool:
+    methods = (vars(module).get("quant_method") for module in model.modules())
+    return any(getattr(method, "uses_meta_device", False) for method in methods)
+
+
+def weight_repairs(
+    files: WeightFiles, model: torch.nn.Module, model_config: ModelConfig
+) -> list[Repair]:
+    repairs = files.repairs + vars(model).get(_RENAMING, Renaming()).repairs
+    if adapter := getattr(model_config.hf_config, ADAPTER_FIELD, None):
+        detail = f"merged the adapter {quote(adapter[0], 200)} into this, its base"
+        repairs.append(Repair(Kind.WEIGHTS, ADAPTER_CONFIG, detail))
+    return repairs

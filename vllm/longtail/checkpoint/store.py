@@ -1,0 +1,105 @@
+"""Where a checkpoint's files are: in a folder, or in a repository of the hub."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.utils import filter_repo_objects
+
+from vllm import envs
+from vllm.transformers_utils.repo_utils import hf_api, hf_fs, list_repo_files
+
+from .folder import Folder
+from .locate import locate
+
+_READ_AHEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Store:
+    name: str
+    # For a repository, its snapshot, which may lack the weights.
+    path: Path
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """At the top level, with links that lead nowhere."""
+        return Folder(self.path).names
+
+    def has(self, file: str) -> bool:
+        return (self.path / file).is_file()
+
+    def local_path(self, file: str) -> Path | None:
+        return self.path / file
+
+    def open(self, file: str) -> IO[bytes]:
+        return (self.path / file).open("rb")
+
+    def read_json(self, file: str) -> Any:
+        return Folder(self.path).read_json(file)
+
+    def download(self, files: Sequence[str]) -> Path:
+        """The folder that then has them."""
+        return self.path
+
+
+@dataclass(frozen=True)
+class Repository(Store):
+    listing: frozenset[str]
+    revision: str | None
+    cache_dir: str | None
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        return frozenset(file for file in self.listing if "/" not in file)
+
+    def has(self, file: str) -> bool:
+        return file in self.listing
+
+    def local_path(self, file: str) -> Path | None:
+        path = try_to_load_from_cache(self.name, file, self.cache_dir, self.revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def open(self, file: str) -> IO[bytes]:
+        if path := self.local_path(file):
+            return path.open("rb")
+        return hf_fs().open(
+            f"{self.name}/{file}", revision=self.revision, block_size=_READ_AHEAD_BYTES
+        )
+
+    def read_json(self, file: str) -> Any:
+        folder = self.path if (self.path / file).exists() else self.download([file])
+        return Folder(folder).read_json(file)
+
+    def download(self, files: Sequence[str]) -> Path:
+        return Path(
+            hf_api().snapshot_download(
+                self.name,
+                allow_patterns=list(files),
+                cache_dir=self.cache_dir,
+                revision=self.revision,
+            )
+        )
+
+
+def find_store(
+    model: str | Path,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    ignore_patterns: str | list[str] | None = None,
+) -> Store | None:
+    """None for what is neither, which upstream then reports."""
+    name = str(model)
+    if (path := locate(name, {"revision": revision, "cache_dir": cache_dir})) is None:
+        return None
+    if Path(name).is_dir() or envs.VLLM_USE_MODELSCOPE or constants.HF_HUB_OFFLINE:
+        return Store(name, path)
+    try:
+        listing = list_repo_files(name, revision=revision)
+    except Exception:  # out of reach, so what the cache has is all there is
+        return Store(name, path)
+    kept = frozenset(filter_repo_objects(listing, ignore_patterns=ignore_patterns))
+    return Repository(name, path, kept, revision, cache_dir)
