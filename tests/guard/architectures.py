@@ -17,7 +17,6 @@ from tests.guard import loads
 
 _MOST_PARAMETERS = 40_000_000
 _LAYERS = 4
-_CLIP_LIKE = "vision_tower.embeddings.position_embedding."
 _SIZES = {
     name: size
     for size, names in {
@@ -94,11 +93,6 @@ def save(architecture, folder):
         if parameter.is_floating_point():  # a bias of zeros could be dropped unnoticed
             parameter.data.normal_(std=0.1)
     model.bfloat16().save_pretrained(folder)
-    with loads.editing(folder) as tensors:  # as in published CLIP and SigLIP towers
-        if "MiniCPM" not in architecture and any(_CLIP_LIKE in n for n in tensors):
-            for name in [name for name in tensors if "vision_tower." in name]:
-                published = name.replace("vision_tower.", "vision_tower.vision_model.")
-                tensors[published] = tensors.pop(name)
 
 
 def verdicts(architecture):

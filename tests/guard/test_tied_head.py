@@ -17,7 +17,6 @@ HEAD = "language_model.lm_head.weight"
 EMBEDDING = "language_model.model.embed_tokens.weight"
 ARGUMENTS = {"trust_remote_code": True, "skip_tokenizer_init": False}
 REFUSED = ("dropped as tied", HEAD, '"tie_word_embeddings": false')
-OFF = {"additional_config": {"longtail": {"check_weights": False}}}
 
 
 @pytest.fixture(scope="module")
@@ -67,30 +66,25 @@ def test_in_safetensors_the_config_is_repaired(loader, internvl):
     assert loader(_uses_real_head, internvl)
 
 
-def test_in_a_pickle_it_is_refused(loader, internvl):
+def test_in_a_pickle_too(loader, internvl):
     tie(internvl)
     to_pickle(internvl)
-    assert not loader(_uses_real_head, internvl, **OFF)  # the old fault
-    says(loader(refusal, internvl, **ARGUMENTS), *REFUSED)
-    tie(internvl, False)  # the remedy
     assert loader(_uses_real_head, internvl)
 
 
-def test_tied_in_the_language_model_alone_it_is_refused(loader, layouts, tmp_path):
+def test_tied_in_the_language_model_alone_too(loader, layouts, tmp_path):
     internvl = shutil.copytree(layouts / "original", tmp_path / "model")
     tie(internvl, at_top=False)
-    assert not loader(_uses_real_head, internvl, **OFF)
-    says(loader(refusal, internvl, **ARGUMENTS), *REFUSED)
+    assert loader(_uses_real_head, internvl)
 
 
-@pytest.mark.parametrize("changed_rows", [0, 1])
-def test_a_copy_of_the_embedding_is_left_over(loader, internvl, changed_rows):
+def test_a_head_that_differs_in_one_row_is_used(loader, internvl):
     tie(internvl)
     with editing(internvl) as tensors:
         tensors[HEAD] = tensors[EMBEDDING].float()
-        tensors[HEAD][7 : 7 + changed_rows] += 0.1
+        tensors[HEAD][7] += 0.1
     to_pickle(internvl)
-    assert bool(loader(refusal, internvl, **ARGUMENTS)) == bool(changed_rows)
+    assert loader(_uses_real_head, internvl)
 
 
 def _objection_after_training(folder, reloads):

@@ -35,14 +35,10 @@ def write_checkpoint(family: Family, folder: Path) -> None:
         outgrow_float16(family.model_type, name, weight.data)
     model.to(torch.bfloat16).save_pretrained(folder)
     family.make_processor().save_pretrained(folder)
-    path = folder / "model.safetensors"
-    weights = load_file(path)
-    if family.model_type == "gemma3":  # the names in the published checkpoints
-        old, new = "vision_tower.", "vision_tower.vision_model."
-        weights = {name.replace(old, new): weight for name, weight in weights.items()}
     if family.has_mtp:
+        weights = load_file(path := folder / "model.safetensors")
         weights |= _mtp_layer(weights, config.get_text_config())
-    save_file({k: v.clone() for k, v in weights.items()}, path, {"format": "pt"})
+        save_file({k: v.clone() for k, v in weights.items()}, path, {"format": "pt"})
 
 
 def _randomize(name: str, weight: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from .adapter_folder import ADAPTER_FILES
@@ -120,14 +121,11 @@ def _misfits(manager: Any, adapter: Any) -> Iterator[str]:
     yield from halves
     for layer, part, is_whole in () if halves else _placed(manager, adapter):
         base = getattr(layer, "base_layer", None)
-        inputs, outputs = (
-            getattr(base, f"{x}_size", None) for x in ("input", "output")
-        )
-        if inputs and outputs and part.lora_a.dim() == 2:
-            # A fused layer's size counts its repeated KV heads.
-            is_plain = is_whole and not hasattr(base, "total_num_kv_heads")
-            if part.lora_a.shape[1] != inputs or (
-                is_plain and len(part.lora_b) != outputs
+        if isinstance(base, LinearBase):
+            # The size of fused attention counts its repeated KV heads.
+            is_sized = is_whole and not isinstance(base, QKVParallelLinear)
+            if part.lora_a.shape[-1] != base.input_size or (
+                is_sized and len(part.lora_b) != base.output_size
             ):
                 yield part.module_name
 

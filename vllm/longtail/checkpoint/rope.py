@@ -20,8 +20,8 @@ def repair_rope(folder: Folder, configs: list[Json]) -> Iterator[str]:
     for outer in enclosing:
         scaling = outer.get(_OLD) or outer.get(_NEW)
         if _scales(scaling) and not any(map(_scales, _settings(text))):
-            own = text.pop(_OLD, None) or {}
-            text[_OLD] = scaled(own, scaling)
+            del outer[_OLD if outer.get(_OLD) else _NEW]
+            text[_OLD] = scaled(text.get(_OLD) or {}, scaling)
             yield "gave the RoPE scaling at the top to the language model"
     for config in configs:
         if config.get(_NEW) and isinstance(config[_NEW], dict):

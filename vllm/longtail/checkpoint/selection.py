@@ -93,7 +93,7 @@ def select(store: Store, load_format: str = "auto") -> Selection | None:
         found = sorted(filter(store.has, promised))
         for file in found:
             left_out.pop(file, None)
-        missing = sorted(promised.difference(found))
+        missing = sorted((files if index else promised).difference(found))
         return Selection(layout, (*found,), (*missing,), index, left_out)
     return None
 

@@ -13,7 +13,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from .heads import embedding_and_head
+from .config_hooks import stored_tensors
+from .heads import embedding_and_head, has_own_head, is_tied
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -28,13 +29,14 @@ def add_trained_head(model: torch.nn.Module, model_config: ModelConfig) -> None:
     name, _ = embedding_and_head([f"{name}.weight" for name in modules])
     embedding = modules.get((name or "").removesuffix(".weight"))
     if (
-        model_config.word_embeddings_untied_by_checkpoint
+        not is_tied(model_config.hf_config)
         and model_config.runner_type == "generate"
         and len(processors) == 1
         and isinstance(embedding, VocabParallelEmbedding)
         and not any(isinstance(module, ParallelLMHead) for module in modules.values())
         and not any(name.endswith("lm_head") for name in modules)
         and get_pp_group().is_last_rank
+        and has_own_head(stored_tensors(model_config.model, model_config.revision))
     ):
         head = ParallelLMHead(embedding.org_vocab_size, embedding.embedding_dim)
         setattr(processors[0], _FIELD, head)

@@ -1,11 +1,13 @@
 import json
+import os
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from vllm.longtail.checkpoint.findings import WeightsError
-from vllm.longtail.checkpoint.weight_files import check_files, examine
+from vllm.longtail.checkpoint.store import Store
+from vllm.longtail.checkpoint.weight_files import examine
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
 LAYOUTS = {
@@ -30,15 +32,22 @@ def write_index(shards):
     return index
 
 
+def chosen(folder, load_format="auto"):
+    files = examine(Store(str(folder), folder), load_format)
+    return [folder / name for name in files.headers] if files else []
+
+
 def only_finding(folder):
-    (finding,) = examine(folder, "auto")
-    return str(finding)
+    with pytest.raises(WeightsError) as raised:
+        chosen(folder)
+    assert str(raised.value).count("Likely cause") == 1
+    return str(raised.value)
 
 
 def test_whole_shards_pass(shards, tmp_path):
-    assert examine(tmp_path, "auto") == []
+    assert chosen(tmp_path) == shards
     write_index(shards)
-    assert examine(tmp_path, "auto") == []
+    assert chosen(tmp_path) == shards
 
 
 @pytest.mark.parametrize("kept", [0, 4, 20, -1])
@@ -47,10 +56,8 @@ def test_a_truncated_shard_is_named(shards, tmp_path, kept):
     assert f"truncated or damaged (1):\n    {shards[2].name}" in only_finding(tmp_path)
 
 
-@pytest.mark.parametrize("indexed", [True, False])
-def test_a_missing_shard_is_named(shards, tmp_path, indexed):
-    if indexed:
-        write_index(shards)
+def test_a_missing_shard_is_named(shards, tmp_path):
+    write_index(shards)
     shards[1].unlink()
     assert f"missing (1):\n    {shards[1].name}" in only_finding(tmp_path)
 
@@ -65,11 +72,21 @@ def test_pointers_are_named_with_the_remedy(shards, tmp_path):
     for shard in shards:
         shard.write_text(POINTER)
     with pytest.raises(WeightsError, match=r"(?s)LFS pointers.*\(3\).*git lfs pull"):
-        check_files(tmp_path, "auto")
-    check_files(tmp_path, "dummy")
+        chosen(tmp_path)
+    assert not chosen(tmp_path, "dummy")
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"weight_map": {"a": 1}}', "[" * 10**5])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        '{"weight_map": {"a": 1}}',
+        '{"weight_map": {"a": "../b"}}',
+        "[" * 10**5,
+    ],
+    ids=lambda text: text[:30],
+)
 def test_a_damaged_index_is_named(shards, tmp_path, text):
     index = write_index(shards)
     index.write_text(text)
@@ -82,9 +99,22 @@ def test_files_that_the_loader_does_not_read_are_not_judged(tmp_path):
     write_index([shard])
     for name in ("pytorch_model.bin", "old.safetensors", "consolidated.safetensors"):
         (tmp_path / name).write_text(POINTER)
-    assert examine(tmp_path, "hf") == []
+    (tmp_path / "params.json").touch()
+    assert chosen(tmp_path, "hf") == [shard]
     assert "consolidated.safetensors" in only_finding(tmp_path)
 
 
-def test_the_name_of_a_repository_is_no_folder(tmp_path):
-    assert examine(tmp_path / "owner/model", "auto") == []
+def test_an_index_is_read_however_it_was_saved(shards, tmp_path):
+    index = write_index(shards)
+    index.write_text(index.read_text(), "utf-16")
+    assert chosen(tmp_path) == shards
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"weight": Payload()}, tmp_path / "pytorch_model.bin")
+    assert examine(Store("model", tmp_path)).tensors == {}
+    assert not (tmp_path / "ran").exists()
