@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from contextlib import contextmanager
-from logging.handlers import BufferingHandler
+from unittest import mock
 
 import torch
 
@@ -14,16 +14,12 @@ PROMPT = [1, *range(40, 54)]
 
 @contextmanager
 def warnings_logged():
-    import vllm  # noqa: F401 - it replaces its logger's handlers
-
-    handler, lines = BufferingHandler(10**6), []
-    handler.setLevel(logging.WARNING)
-    logging.getLogger("vllm").addHandler(handler)
-    try:
+    """Not by a handler, which vLLM removes as it sets up its logging."""
+    lines = []
+    with mock.patch.object(logging.Logger, "handle", autospec=True) as handle:
         yield lines
-    finally:
-        logging.getLogger("vllm").removeHandler(handler)
-        lines += [record.getMessage() for record in handler.buffer]
+    records = (call.args[1] for call in handle.call_args_list)
+    lines += [each.getMessage() for each in records if each.levelno >= logging.WARNING]
 
 
 def weights_and_log(folder, **arguments):

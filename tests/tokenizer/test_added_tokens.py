@@ -1,5 +1,7 @@
 """The ids of added tokens, and their place in the embedding."""
 
+from types import SimpleNamespace
+
 import pytest
 from tokenizers import AddedToken
 
@@ -24,6 +26,9 @@ from tests.tokenizer.checkpoints import (
     word_list_model,
     write,
 )
+from vllm.longtail.checkpoint.folder import Folder
+from vllm.longtail.tokenizer.added_tokens import _Table
+from vllm.longtail.tokenizer.tokens import Token
 
 
 def renumber(folder, token, index, files=(PIPELINE, CONFIG)):
@@ -100,6 +105,18 @@ def test_spare_token_renamed_in_one_file(tmp_path, file):
     text = (tmp_path / file).read_text(encoding="utf-8")
     (tmp_path / file).write_text(text.replace("reserved_7", "tool"), encoding="utf-8")
     assert_chat_model(load(tmp_path), reference)
+
+
+def test_many_renames_copy_the_vocabulary_once(tmp_path):
+    """A copy for each would make the check quadratic."""
+    spare = {f"<unused{index}>": index for index in range(3)}
+    source = SimpleNamespace(vocab=spare, pipeline={"model": {}}, file=PIPELINE)
+    table, copies = _Table(Folder(tmp_path), source), []
+    for index in range(3):
+        table.add(Token(f"<sound{index}>", CONFIG, id=index))
+        copies.append(table.base)
+    assert copies[0] == {f"<sound{index}>": index for index in range(3)}
+    assert copies[0] is copies[-1] is not spare
 
 
 def test_token_that_only_the_older_file_has(tmp_path):

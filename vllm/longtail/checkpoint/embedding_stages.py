@@ -96,12 +96,12 @@ def _check_dense(store: Store, folder: Folder, path: str) -> None:
         stated = quote(config.get("activation_function"))
         cause = f"has the activation_function {stated}, which the engine lacks."
         raise folder.error(file, f"{cause} {_ELSEWHERE}") from None
-    is_plain = config.get("module_input_name", "sentence_embedding")
-    if config.get("use_residual") or is_plain != "sentence_embedding":
+    source = config.get("module_input_name", "sentence_embedding")
+    if config.get("use_residual") or source != "sentence_embedding":
         cause = "describes more than a dense layer on the pooled vector."
         raise folder.error(file, f"{cause} {_ELSEWHERE}")
     outputs = config.get("out_features")
-    wanted = {"linear.weight": (outputs, config.get("in_features"))}
+    wanted: Json = {"linear.weight": (outputs, config.get("in_features"))}
     if config.get("bias", True):
         wanted["linear.bias"] = (outputs,)
     files = [f"{path}/{name}" for name in _DENSE_FILES]

@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -44,22 +43,8 @@ class PointerError(DamagedError):
 
 def read_header(store: Store, file: str) -> Header | None:
     """None for a pickle that only the loader can judge."""
-    if path := store.local_path(file):
-        status = path.stat()
-        return _local_header(path, status.st_size, status.st_mtime_ns)
-    return _remote_header(store, file)
-
-
-@lru_cache(maxsize=1024)
-def _local_header(path: Path, *version: int) -> Header | None:
-    with path.open("rb") as stream:
-        return _parse(stream, path.name, is_local=True)
-
-
-@lru_cache(maxsize=1024)
-def _remote_header(store: Store, file: str) -> Header | None:
     with store.open(file) as stream:
-        return _parse(stream, file, is_local=False)
+        return _parse(stream, file, is_local=store.local_path(file) is not None)
 
 
 def _parse(stream: IO[bytes], file: str, *, is_local: bool) -> Header | None:

@@ -44,5 +44,5 @@ def has_own_head(tensors: Header) -> bool:
     head = head or next((n for n in tensors if n.endswith("lm_head.weight")), None)
     if head is None:
         return False
-    alike = sum(entry.shape == tensors[head].shape for entry in tensors.values())
-    return embedding is not None or alike > 1
+    alike = (entry.shape == tensors[head].shape for entry in tensors.values())
+    return embedding is not None or sum(alike) > 1

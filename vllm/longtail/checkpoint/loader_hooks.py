@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vllm.model_executor.model_loader.weight_utils import get_lock
-
 from .adapter_folder import ADAPTER_FIELD, Update, updates_from
 from .findings import WeightsError
 from .folder import ADAPTER_CONFIG
@@ -33,6 +31,8 @@ def chosen_files(
     model: str, revision: str | None, load: LoadConfig
 ) -> tuple[str, list[str], bool, str] | None:
     """As upstream's `_prepare_weights`, or None to leave it to that."""
+    from vllm.model_executor.model_loader.weight_utils import get_lock
+
     store = _store(model, revision, load)
     if store is None or (selection := select(store, load.load_format)) is None:
         return None
@@ -87,8 +87,9 @@ def _adapter_updates(
 ) -> dict[str, Update]:
     if not (adapter := getattr(model_config.hf_config, ADAPTER_FIELD, None)):
         return {}
-    if (store := _store(*adapter, load)) is None:
-        raise WeightsError(f"The adapter {adapter[0]} is no longer there.")
+    name, revision = adapter
+    if (store := _store(name, revision, load)) is None:
+        raise WeightsError(f"The adapter {name} is no longer there.")
     return updates_from(store, tensors)
 
 

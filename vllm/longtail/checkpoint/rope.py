@@ -15,10 +15,13 @@ _SCALED_LAYERS = "full_attention"
 
 
 def repair_rope(folder: Folder, configs: list[Json]) -> Iterator[str]:
-    """`configs` are the text model's, and then those that enclose it."""
+    """`configs` are the text model's, and then those that enclose it.
+
+    Yields a description of each change, which is empty if it alters no meaning.
+    """
     text, *enclosing = configs
     for outer in enclosing:
-        scaling = outer.get(_OLD) or outer.get(_NEW)
+        scaling = outer.get(_OLD) or outer.get(_NEW) or {}
         if _scales(scaling) and not any(map(_scales, _settings(text))):
             del outer[_OLD if outer.get(_OLD) else _NEW]
             text[_OLD] = scaled(text.get(_OLD) or {}, scaling)
@@ -92,7 +95,8 @@ def scaled(own: Json, scaling: Json) -> Json:
 
 def take_overrides(overrides: Json) -> tuple[Json, Json]:
     """Split --hf-overrides into the rest, and what it says of the model's RoPE."""
-    rest, rope = {}, {}
+    rest: Json = {}
+    rope: Json = {}
     for key, value in overrides.items():
         if key in (_NEW, _OLD) and isinstance(value, dict):
             rope |= value
@@ -109,7 +113,7 @@ def take_overrides(overrides: Json) -> tuple[Json, Json]:
 def override_rope(config: Any, rope: Json) -> None:
     text = config.get_text_config()
     own = getattr(text, _NEW, None) or {}
-    if _THETA not in own and (theta := getattr(text, _THETA, None)) and not own:
+    if not own and (theta := getattr(text, _THETA, None)):  # a checkpoint's own class
         own = {_THETA: theta}
     setattr(text, _NEW, scaled(own, rope))
 

@@ -34,7 +34,9 @@ _LAYOUTS = {
     "sharded_state": (Layout("*-part-*.safetensors", ""),),
 }
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d{1,5})\.\w+)")
-_STANDARD = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+_STANDARD = re.compile(
+    r"(pytorch_)?model((\.safetensors)?-\d+-of-\d+)?\.(safetensors|bin)"
+)
 # Upstream's loader leaves these out by itself.
 _TRAINER_STATE = re.compile(r".*(training_args|optimizer|scheduler|scaler)\.(bin|pt)")
 _NEVER_THE_MODEL = re.compile(

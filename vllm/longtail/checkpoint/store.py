@@ -1,12 +1,12 @@
 """Where a checkpoint's files are: in a folder, or in a repository of the hub."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects
 
 from vllm import envs
@@ -16,6 +16,7 @@ from .folder import Folder
 from .locate import locate
 
 _READ_AHEAD_BYTES = 1 << 16
+_READ = (".safetensors", ".bin", ".pt", ".json")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Store:
     def files(self) -> frozenset[str]:
         """At the top level, with links that lead nowhere."""
         return Folder(self.path).names
+
+    def version(self) -> Hashable:
+        """Changes when a file does."""
+        files = (f for f in self.path.iterdir() if f.suffix in _READ and f.is_file())
+        return frozenset(
+            (f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files
+        )
 
     def has(self, file: str) -> bool:
         return (self.path / file).is_file()
@@ -95,11 +103,17 @@ def find_store(
     name = str(model)
     if (path := locate(name, {"revision": revision, "cache_dir": cache_dir})) is None:
         return None
-    if Path(name).is_dir() or envs.VLLM_USE_MODELSCOPE or constants.HF_HUB_OFFLINE:
-        return Store(name, path)
-    try:
-        listing = list_repo_files(name, revision=revision)
-    except Exception:  # out of reach, so what the cache has is all there is
+    is_local = Path(name).is_dir() or envs.VLLM_USE_MODELSCOPE
+    if is_local or not (listing := _listing(name, revision)):
         return Store(name, path)
     kept = frozenset(filter_repo_objects(listing, ignore_patterns=ignore_patterns))
     return Repository(name, path, kept, revision, cache_dir)
+
+
+@cache
+def _listing(repository: str, revision: str | None) -> list[str]:
+    """Empty if the hub is out of reach, so that what the cache has is all there is."""
+    try:
+        return list_repo_files(repository, revision=revision)
+    except Exception:
+        return []

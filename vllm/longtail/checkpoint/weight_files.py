@@ -1,10 +1,10 @@
 """What the chosen weight files hold, and whether they are whole."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -112,6 +112,12 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def examine(store: Store, load_format: str = "auto") -> WeightFiles | None:
     """Only files that the loader would read are judged."""
+    return _examine(store, load_format, store.version())
+
+
+# One start asks several times.
+@lru_cache(maxsize=4)
+def _examine(store: Store, load_format: str, version: Hashable) -> WeightFiles | None:
     if (selection := select(store, load_format)) is None:
         return None
     flaws: dict[Finding, list[str]] = {}

@@ -110,10 +110,13 @@ async def question(server: State, chats: Sequence[Chat]) -> Transcript:
     )
     answers.append(await _ask(engine, "text again", again))
 
+    served = config.model, config.revision
+    model, revision = getattr(config.hf_config, ADAPTER_FIELD, served)
     encoded = {text: tokenizer.encode(text) for text in (PASSAGE, *PROBES)}
     return Transcript(
         Checkpoint(
-            *getattr(config.hf_config, ADAPTER_FIELD, (config.model, config.revision)),
+            model,
+            revision,
             args.download_dir,
             bool(args.trust_remote_code),
             args.default_chat_template_kwargs,
