@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpoint import exports
 from tests.quant.checkpoints import edit_config
 from tests.verify.harness import SMALL, command, in_warm_process
 from tests.verify.models import OUR_MATMUL, save_smollm2_awq
@@ -111,3 +112,17 @@ def test_the_program_has_the_command():
     program = Path(sys.executable).with_name("vllm")
     run = subprocess.run([program, "verify", "--help"], capture_output=True, check=True)
     assert b"flags of vllm serve" in run.stdout
+
+
+def test_a_repaired_model_passes_and_each_repair_is_named(tmp_path):
+    """It has no chat template, and its tower is compared all the same."""
+    exports.SOUND["qwen2_vl"](folder := tmp_path / "model")
+    exports.edit(folder, tie_word_embeddings=True, architectures=["PeftModel"])
+    exports.rename("^", "_orig_mod.", folder)
+    with tempfile.TemporaryDirectory() as logs:
+        status, out, _ = in_warm_process(command, logs, folder, "--json", *SMALL)
+    (verdict,) = json.loads(out)["models"]
+    assert status == 0, verdict
+    assert "image" in [each["prompt"] for each in verdict["differences"]]
+    for said in ("PeftModel", "_orig_mod.", "trained head"):
+        assert sum(said in note for note in verdict["notes"]) == 1

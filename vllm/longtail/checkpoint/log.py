@@ -9,6 +9,8 @@ from .report import Repair, printable
 
 logger = init_logger(__name__)
 _LINE = re.compile(r"Repaired the checkpoint (.*)\.$", re.MULTILINE)
+# Upstream compares a head with the embedding, and says so itself.
+_UNTIED = "which has been used instead of tying"
 
 
 def log_repairs(model: str, repairs: Sequence[Repair]) -> None:
@@ -22,4 +24,7 @@ def log_repairs(model: str, repairs: Sequence[Repair]) -> None:
 def logged_repairs(log: str, model: str) -> list[str]:
     """From an engine's log, as each of its processes makes some of them."""
     lines = dict.fromkeys(_LINE.findall(log))
-    return [line.removeprefix(f"{printable(model)}: ") for line in lines]
+    repairs = [line.removeprefix(f"{printable(model)}: ") for line in lines]
+    if _UNTIED in log:
+        repairs.append("config.json: used the trained head, which it ties")
+    return repairs

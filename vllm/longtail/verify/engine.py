@@ -3,10 +3,13 @@
 import argparse
 import asyncio
 import base64
+import io
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
+from PIL import Image
 from starlette.datastructures import State
 
 from vllm import SamplingParams
@@ -24,6 +27,7 @@ from vllm.longtail.checkpoint.adapter_folder import ADAPTER_FIELD
 from vllm.longtail.checkpoint.report import summarize
 from vllm.longtail.quant.selection import is_selected
 from vllm.longtail.tokenizer.verify import PROBES
+from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.utils import random_uuid
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -90,7 +94,9 @@ async def question(server: State, chats: Sequence[Chat]) -> Transcript:
         try:
             return await _ask(engine, chat.name, await _render(server, chat), chat)
         except ChatTemplateResolutionError:
-            if chat.image or chat.name != "chat":
+            if chat.image:
+                return await _ask_without_template(engine, chat)
+            if chat.name != "chat":
                 gaps.append(f"'{chat.name}' needs a --chat-template")
             else:
                 notes.append("it has no chat template, so no chat was tried")
@@ -146,6 +152,14 @@ async def _render(server: State, chat: Chat) -> Any:
         raise VLLMClientError(rendered.error.message)
     _, (prompt,) = rendered
     return prompt
+
+
+async def _ask_without_template(engine: Any, chat: Chat) -> Answer:
+    marker = get_model_cls(engine.model_config).get_placeholder_str("image", 1) or ""
+    text, image = marker + chat.turns[0], Image.open(io.BytesIO(chat.image or b""))
+    request = {"prompt": text, "multi_modal_data": {"image": image}}
+    (prompt,) = await engine.renderer.render_cmpl_async([request])
+    return await _ask(engine, chat.name, prompt, replace(chat, bare_text=text))
 
 
 async def _ask(

@@ -33,6 +33,8 @@ class Chat:
     turns: tuple[str, ...]
     # A PNG file, shown before the first turn.
     image: bytes | None = None
+    # The whole prompt, for a model with no chat template.
+    bare_text: str | None = None
 
     def messages(self, image_part: dict[str, Any] | None = None) -> list[Any]:
         """With content as plain text, but for the turn that has the image."""

@@ -85,6 +85,8 @@ class Reference:
 
     def render(self, chat: Chat) -> str | None:
         """The prompt's text; None if the checkpoint has no template."""
+        if chat.bare_text:
+            return chat.bare_text
         owner, messages = self.tokenizer, chat.messages({"type": "image"})
         if self._is_internvl:
             if chat.image:
@@ -118,7 +120,7 @@ class Reference:
         inputs = self._processor(
             text=[text],
             images=[Image.open(io.BytesIO(chat.image or b""))],
-            add_special_tokens=False,
+            add_special_tokens=bool(chat.bare_text),
             return_tensors="pt",
             **options,
         )
