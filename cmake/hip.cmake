@@ -21,7 +21,8 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 include(${generated}/hipified.cmake)
 file(GLOB_RECURSE hipify_inputs ${UPSTREAM_DIR}/csrc/*)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hipify_inputs})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+  ${hipify_inputs} ${CMAKE_SOURCE_DIR}/tools/hip/hipify.py)
 
 set(device_options
   ${LONGTAIL_HIP_FLAGS} -include${CMAKE_SOURCE_DIR}/tools/hip/include/compatibility.h)

@@ -54,6 +54,11 @@ def test_an_override_keeps_the_base(rope_of, folder, overrides):
     assert has(rope_of(folder, hf_overrides=overrides), PLAIN | YARN)
 
 
+def test_an_override_that_removes_the_scaling_keeps_the_base(rope_of, folder):
+    edit(folder, rope_parameters=PLAIN | YARN)
+    assert rope_of(folder, hf_overrides={"rope_scaling": None}) == PLAIN
+
+
 def test_an_override_of_the_base_is_taken(rope_of, folder):
     assert rope_of(folder, hf_overrides={"rope_theta": 5e6})["rope_theta"] == 5e6
 

@@ -76,6 +76,7 @@ def read_model_config(
     tensors = stored_tensors(model.model, model.revision)
     if path := locate(name, {"revision": revision}):
         log_repairs(name, repair_configs(Folder(path), tensors))
+    options["hf_overrides_kw"], _ = take_overrides(options.get("hf_overrides_kw", {}))
     if override := options["hf_overrides_fn"]:
         options["hf_overrides_fn"] = functools.partial(keeping_rope, override)
     return reading_repaired(MODEL_CONFIG, tensors)(get_config)(*args, **options)

@@ -116,8 +116,11 @@ def _needs_quantized_weights(config: Json) -> bool:
 def _follow_the_embedding(configs: list[Json], tensors: Header) -> Iterator[str]:
     text = configs[0]
     stated = text.get("vocab_size")
-    embedding, head = (tensors.get(name or "") for name in embedding_and_head(tensors))
-    if type(stated) is not int or not embedding or len(embedding.shape) != 2:
+    name, head_name = embedding_and_head(tensors)
+    embedding, head = tensors.get(name or ""), tensors.get(head_name or "")
+    # A table that is called only "embedding" may be of speakers or of sounds.
+    is_of_tokens = head or not re.search(r"\bembeddings?\.weight", name or "")
+    if type(stated) is not int or not (embedding and embedding.shape and is_of_tokens):
         return
     rows = embedding.shape[0]
     is_explained = any(

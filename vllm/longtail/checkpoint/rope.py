@@ -98,8 +98,8 @@ def take_overrides(overrides: Json) -> tuple[Json, Json]:
     rest: Json = {}
     rope: Json = {}
     for key, value in overrides.items():
-        if key in (_NEW, _OLD) and isinstance(value, dict):
-            rope |= value
+        if key in (_NEW, _OLD) and isinstance(value, dict | None):
+            rope |= value or {"rope_type": "default"}
         elif key == "text_config" and isinstance(value, dict):
             rest[key], inner = take_overrides(value)
             rope |= inner

@@ -7,9 +7,11 @@ from pathlib import Path
 import msgspec
 from transformers import AutoTokenizer
 
+from vllm.longtail.checkpoint.adapter_folder import ADAPTER_FILES
 from vllm.longtail.checkpoint.configs import repair_configs
 from vllm.longtail.checkpoint.findings import WeightsError
 from vllm.longtail.checkpoint.folder import (
+    ADAPTER_CONFIG,
     CONFIG,
     PIPELINE,
     PREPROCESSOR_CONFIG,
@@ -76,7 +78,10 @@ def _beyond_the_tokenizer(folder: Folder) -> tuple[list[Repair], list[str]]:
     repairs = repair_configs(folder, files.tensors if files else None)
     if files is None:
         return repairs, []
-    return repairs + files.selection.repairs, list(files.selection.left_out)
+    # With its config, an adapter is whole, and other tools may want it.
+    kept = ADAPTER_FILES if ADAPTER_CONFIG in folder else ()
+    strays = [each for each in files.selection.repairs if each.file not in kept]
+    return repairs + strays, [each.file for each in strays]
 
 
 def _check_output(model: Path, output: Path) -> None:
