@@ -1,6 +1,8 @@
 """A repaired folder gives the very parameters of the sound one."""
 
 import functools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -129,28 +131,35 @@ def test_a_lost_tower_names_the_flag_that_does_without(loader, copy_of):
     assert loader(refusal, folder, language_model_only=True) is None
 
 
-@pytest.mark.parametrize("trainer", ["transformers", "trl"])
-def test_a_trainers_checkpoint(loader, sound, tmp_path, trainer):
-    """With new tokens, and the optimizer's state beside the weights."""
+def train_one_step(source, output):
+    """With new tokens. Returns each trainer's logits for one hidden state."""
     import datasets
     import trl
 
-    model = exports.in_transformers(sound())
-    model.resize_token_embeddings(384)
-    settings, train = transformers.TrainingArguments, transformers.Trainer
-    if trainer == "trl":
-        settings, train = trl.SFTConfig, trl.SFTTrainer
-    train(
-        model,
-        args=settings(
-            str(tmp_path), max_steps=1, use_cpu=True, bf16=False, report_to=[]
-        ),
-        train_dataset=datasets.Dataset.from_list(
-            [{"input_ids": PROMPT, "labels": PROMPT}]
-        ),
-        processing_class=transformers.AutoTokenizer.from_pretrained(sound()),
-    ).train()
-    _, logits, log = loader(weights_and_log, tmp_path / "checkpoint-1")
-    wanted = model.lm_head(torch.linspace(-1, 1, model.config.hidden_size))
-    torch.testing.assert_close(logits, wanted, atol=0.03, rtol=0.02)
-    assert not [line for line in log if "Repaired" in line]
+    logits = {}
+    for settings, trainer in (
+        (transformers.TrainingArguments, transformers.Trainer),
+        (trl.SFTConfig, trl.SFTTrainer),
+    ):
+        model, folder = exports.in_transformers(source), output / trainer.__name__
+        model.resize_token_embeddings(384)
+        rows = [{"input_ids": PROMPT, "labels": PROMPT}]
+        trainer(
+            model,
+            args=settings(str(folder), max_steps=1, use_cpu=True, bf16=False),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=transformers.AutoTokenizer.from_pretrained(source),
+        ).train()
+        state = torch.linspace(-1, 1, model.config.hidden_size)
+        logits[folder / "checkpoint-1"] = model.lm_head(state).detach()
+    return logits
+
+
+def test_trainers_checkpoints_with_their_optimizers_state(loader, sound, tmp_path):
+    # Importing TRL silences vLLM's log, for this process and its children.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        trained = pool.submit(train_one_step, sound(), tmp_path).result()
+    for folder, wanted in trained.items():
+        _, logits, log = loader(weights_and_log, folder)
+        torch.testing.assert_close(logits, wanted, atol=0.03, rtol=0.02)
+        assert not [line for line in log if "Repaired" in line]

@@ -25,6 +25,7 @@ def finding(failure, target):
 
 def test_a_wrong_exp_and_a_launch_that_does_nothing_fail():
     def run(change):
+        torch.set_num_threads(1)  # other tests' OpenMP threads do not survive the fork
         mock_triton(None)
         torch.Tensor.to = lambda tensor, _device: tensor
         change()

@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.checkpoint.test_weight_files import POINTER
 from tests.guard import architectures
 from tests.guard.loads import editing, loaded, refusal
-from tests.guard.test_weight_files import POINTER
 from tests.quant.checkpoints import edit_config, write_twins
 from tests.quant.recipes import AWQ, FP8, GPTQ, packed
 from vllm.longtail.guard.watcher import unfit_peak

@@ -38,6 +38,8 @@ ASYMMETRIC = GPTQ(4, 128, symmetric=False)
 def model_with(folder, fields):
     save_tiny_qwen3(folder)
     edit_config(folder, quantization_config=fields)
+    # Over plain weights alone, the config would be dropped as stale.
+    save_file({"layer.scales": torch.ones(1)}, folder / "model.safetensors")
     return ModelConfig(str(folder), skip_tokenizer_init=True)
 
 
@@ -110,7 +112,9 @@ def test_scales_as_exponents(tmp_path, dtype):
     # What upstream's own layers are given, as on an A100.
     model = model_with(tmp_path, FP8_BLOCKS | {"scale_fmt": "ue8m0"})
     save_file(tensors, tmp_path / "model.safetensors")
-    given = dict(DefaultModelLoader(LoadConfig()).get_all_weights(model, None))
+    given = dict(
+        DefaultModelLoader(LoadConfig()).get_all_weights(model, torch.nn.Module())
+    )
     assert torch.equal(given["layer.weight_scale_inv"].float(), scales)
 
 

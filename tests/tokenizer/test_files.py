@@ -78,12 +78,12 @@ def test_word_piece_list_loads_however_it_was_saved(tmp_path, saving):
     assert_same(load(tmp_path), reference)
 
 
-def test_model_config_with_a_mark_is_read_and_pointed_out(tmp_path):
+def test_model_config_with_a_mark_is_read(tmp_path):
     chat_model(tmp_path)
     resave(tmp_path / MODEL_CONFIG, "utf-16")
     result = verdict(tmp_path)
     assert result.status == "repaired"
-    assert "vllm tokenizer fix" in result.report.warnings[0]
+    assert [repair.file for repair in result.report.repairs] == [MODEL_CONFIG]
 
 
 def test_hand_edited_json(tmp_path):

@@ -39,7 +39,8 @@ from tests.tokenizer.checkpoints import (
     word_list_model,
 )
 from tools.cache import cache_dir, create_once
-from vllm.longtail.checkpoint.report import CheckpointError, copying
+from vllm.longtail.checkpoint.report import CheckpointError
+from vllm.longtail.tokenizer import copying
 from vllm.longtail.tokenizer.fix import write_fixed_copy
 
 # The last release of transformers 4, and one from before its newer file formats.

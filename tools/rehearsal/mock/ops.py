@@ -17,6 +17,8 @@ from tools.rehearsal.mock.tensors import op_handlers
 
 # An op lasts only as long as its library.
 _libraries: list[torch.library.Library] = []
+# Upstream calls it to learn whether its own all-reduce is there.
+_PROBED_ON_IMPORT = "_C_custom_ar::meta_size"
 
 
 def _note(name: str, arguments: object) -> list[str]:
@@ -30,7 +32,8 @@ def _call_upstream(wheel: Wheel, name: str, *args: Any, **kwargs: Any) -> Any:
     for dtype, reason in wheel.unusable_ops.get(name, {}).items():
         if dtype == "*" or dtype in dtypes:
             # Noted too, because the engine may swallow the error.
-            journal.note("fault", reason)
+            if name != _PROBED_ON_IMPORT:
+                journal.note("fault", reason)
             raise RuntimeError(reason)
     model = op_models.find(name)
     if not wheel.signatures[name].rstrip().endswith("()"):

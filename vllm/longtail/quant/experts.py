@@ -75,6 +75,10 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         return selection.has_kernels()
 
     @staticmethod
+    def _supports_expert_bias() -> bool:
+        return True
+
+    @staticmethod
     def _supports_no_act_and_mul() -> bool:
         return True
 

@@ -68,12 +68,12 @@ class Reference:
         self.notes: list[str] = []
 
     def _find(self, model: str, revision: str | None) -> Store:
-        where = revision, self._checkpoint.download_dir
         # Only ModelScope's client knows where it put the weights that the engine used.
         downloaded = maybe_download_from_modelscope(
-            model, *where, ignore_patterns=[f"*{s}" for s in WEIGHT_SUFFIXES]
+            model, revision, ignore_patterns=[f"*{s}" for s in WEIGHT_SUFFIXES]
         )
-        if (store := find_store(downloaded or model, *where)) is None:
+        store = find_store(downloaded or model, revision, self._checkpoint.download_dir)
+        if store is None:
             raise CannotCompare(f"{model} has no {MODEL_CONFIG}")
         return store
 
