@@ -1,5 +1,6 @@
 """Whole engines, on the cpu wheel and the mocked V100, under a trainer."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,8 @@ from tools.rehearsal import plan
 
 PROMPT = [5, 17, 200, 3]
 LAST = f"{LAYER}.mlp.down_proj"
+# A direct reload would keep the old values of a shard that is left out.
+LAYERWISE = {"VLLM_RELOAD_MODE": "layerwise"}
 ON_A_CARD = plan.LIMITS | {
     "enforce_eager": True,
     "skip_tokenizer_init": True,
@@ -72,6 +75,7 @@ def fill_a_dummy(run):
 
 
 def on_the_cpu(folder):
+    os.environ.update(LAYERWISE)
     fill_a_dummy(Run(folder, load_format="dummy", **SMALL))
 
 
@@ -92,7 +96,9 @@ def in_two_stages(folder):
 
 def test_workers_in_other_processes_are_asked(on_v100, dense):
     cards = replace(plan.NEARLY_FULL, count=2)
-    assert on_v100(in_two_stages, dense, cards=cards).problems == []
+    assert (
+        on_v100(in_two_stages, dense, cards=cards, environment=LAYERWISE).problems == []
+    )
 
 
 def sleep_and_wake(folder):

@@ -106,7 +106,24 @@ def _reload_one_layer(is_enough, trained, folder):
 @pytest.mark.parametrize("load_format", ["dummy", "auto"])
 def test_one_layer_is_an_update_only_to_real_weights(play, dense, load_format):
     scenario = functools.partial(_reload_one_layer, load_format == "auto")
-    play(scenario, dense, load_format=load_format)
+    play(scenario, dense, "layerwise", load_format=load_format)
+
+
+def _reload_directly_without_a_shard(is_padded, trained, folder):
+    trained.model.get_parameter(
+        f"{LAYER}.self_attn.qkv_proj.weight"
+    ).fill_on_reload = is_padded
+    with trained.reloading():
+        trained.send(weights(folder, without="1.self_attn.k_proj"))
+    assert ("(lacks shard k)" in (trained.objection() or "")) == is_padded
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_direct_reload_keeps_old_values_unless_it_zeroes_padding(
+    play, dense, is_padded
+):
+    scenario = functools.partial(_reload_directly_without_a_shard, is_padded)
+    play(scenario, dense, "direct", load_format="auto")
 
 
 def _write_directly(trained, folder):

@@ -135,7 +135,8 @@ class Ledger:
         if tensor.is_meta:  # layerwise: a layer that is touched starts from zeros
             return not get_layerwise_info(module).load_numel
         is_repacked = tensor.itemsize == 1 or not tensor.is_floating_point()
-        return bool(self._direct and is_repacked and module not in self._direct.touched)
+        is_lost = is_repacked or getattr(tensor, "fill_on_reload", False)  # if padded
+        return bool(self._direct and is_lost and module not in self._direct.touched)
 
     def _was_replaced(self, name: str, tensor: torch.Tensor, storage: int) -> bool:
         now = self._slots[name].tensor
