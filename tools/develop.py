@@ -1,6 +1,7 @@
 """Bring parts of .venv up to date. A part that is current costs about a second."""
 
 import argparse
+import compileall
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -58,6 +59,8 @@ def install_engine(package: Package) -> None:
     # torch may have arrived just now, and is then the one to compile against.
     package = prepare()
     build_editable(package)
+    # As pip does. Where Python may not write bytecode, every process would compile it.
+    compileall.compile_dir(package.checkout.staged / "vllm", quiet=2)
     options = ["--quiet", "--no-deps", "--no-build-isolation"]
     editable = f"--editable={package.checkout.root}"
     pip_install(_VENV, "vllm", [*options, editable], asdict(package.metadata))

@@ -314,9 +314,7 @@ def test_a_truncated_download_is_named(loader, dense, tmp_path):
     (repository / "refs/main").write_text(commit)
     weights = snapshot / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    says(
-        loader(_refusal_from_the_cache, tmp_path / "cache"), "truncated", "owner/model"
-    )
+    says(loader(_refusal_from_the_cache, tmp_path / "cache"), "truncated", commit)
 
 
 def test_the_switch_turns_it_off(loader, dense):

@@ -63,7 +63,8 @@ def test_qwen2_5_with_default_limits_gets_through_the_sampler(on_v100):
     # In one process, so that the pause ends for the worker too.
     record = on_v100(sample_with_default_limits, environment=plan.ONE_PROCESS)
     assert record.problems == []
-    assert {"_levels_kernel", "_filter_kernel"} <= record.names("launch")
+    # Before Ampere, upstream applies top-k and top-p with torch's sort.
+    assert "_gumbel_sample_kernel" in record.names("launch")
 
 
 @pytest.mark.parametrize(
