@@ -1,4 +1,4 @@
-# Compiles one target's binary code. tools/compile.py sets the variables below.
+# Compiles one target's binary code. tools/packaging/compile.py sets the variables below.
 cmake_minimum_required(VERSION 3.26)
 project(vllm_longtail LANGUAGES CXX)
 

@@ -16,9 +16,9 @@ if sys.version_info < (3, 11):  # noqa: UP036
 # Build front ends do not put the checkout on sys.path.
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from tools.failure_report import reporting
-from tools.package import prepare
-from tools.setuptools_glue import setup_arguments
+from tools.base.failure_report import reporting
+from tools.packaging.package import prepare
+from tools.packaging.setuptools_glue import setup_arguments
 
 with reporting():
     setup(**setup_arguments(prepare()))

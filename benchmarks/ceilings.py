@@ -13,9 +13,9 @@ import torch
 from benchmarks import shapes, stock_kernels
 from benchmarks.ceiling_rows import Row, cells, report
 from benchmarks.our_kernels import OurKernels
-from tools.commands import announce
+from tools.base.commands import announce
 from tools.rehearsal.machine import Machine
-from tools.rehearsal.theatre import Theatre
+from tools.rehearsal.mocked_machine import MockedMachine
 from tools.rehearsal.v100 import V100, sm70_wheel
 
 __all__ = ["Row", "all_rows", "cells", "plot", "report"]
@@ -23,7 +23,7 @@ __all__ = ["Row", "all_rows", "cells", "plot", "report"]
 _BANDWIDTH_TARGET = 900
 
 
-def prefill_rows(ours: OurKernels, v100: Theatre) -> Iterator[Row]:
+def prefill_rows(ours: OurKernels, v100: MockedMachine) -> Iterator[Row]:
     for model in (*shapes.MODELS, shapes.MINERU_VISION):
         yield Row(
             "Prefill attention",
@@ -35,7 +35,7 @@ def prefill_rows(ours: OurKernels, v100: Theatre) -> Iterator[Row]:
         )
 
 
-def decode_rows(ours: OurKernels, v100: Theatre) -> Iterator[Row]:
+def decode_rows(ours: OurKernels, v100: MockedMachine) -> Iterator[Row]:
     for model in shapes.MODELS:
         stock = stock_kernels.triton_attention(v100, model, is_prefill=False)
         for case, (sequences, keys, dtype) in shapes.decode_cases():
@@ -66,7 +66,7 @@ def matmul_rows(ours: OurKernels, few: bool) -> Iterator[Row]:
 def all_rows() -> list[Row]:
     ours = OurKernels()
     rows = []
-    with Theatre(Machine(V100, sm70_wheel())) as v100:
+    with MockedMachine(Machine(V100, sm70_wheel())) as v100:
         parts = (prefill_rows(ours, v100), decode_rows(ours, v100))
         for part in (*parts, matmul_rows(ours, few=True), matmul_rows(ours, few=False)):
             for row in part:

@@ -22,7 +22,7 @@ import torch
 
 from benchmarks.tables import markdown_table
 from vllm import LLM, SamplingParams
-from vllm.longtail.guard.logits import CheckedSampler
+from vllm.longtail.guard.logits.sampling import CheckedSampler
 from vllm.platforms import current_platform
 from vllm.v1.outputs import ModelRunnerOutput
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tools.rehearsal import families, plan
 from tools.rehearsal.machine import Machine
 from tools.rehearsal.mock.memory import tensors_in
-from tools.rehearsal.theatre import Theatre
+from tools.rehearsal.mocked_machine import MockedMachine
 from tools.rehearsal.v100 import V100, sm70_wheel
 
 _BUDGET = 6 << 30
@@ -81,7 +81,7 @@ def needs() -> dict[str, float]:
     )
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(config)
-    with Theatre(Machine(V100, sm70_wheel())) as theatre:
+    with MockedMachine(Machine(V100, sm70_wheel())) as theatre:
         record = theatre.run(_tower_bytes_per_patch, environment=plan.ONE_PROCESS)
     if record.problems:
         raise SystemExit("\n".join([record.log, *record.problems]))

@@ -10,9 +10,9 @@ import torch
 from benchmarks.sass_model import bound_loop
 from benchmarks.shapes import Model
 from benchmarks.stock_calls import run_triton_attention
+from tools.base.errors import BuildError
 from tools.binaries.sass import disassemble
-from tools.errors import BuildError
-from tools.rehearsal.theatre import Theatre
+from tools.rehearsal.mocked_machine import MockedMachine
 from tools.sm70.toolkit import find_toolkit
 
 
@@ -23,7 +23,9 @@ class StockEstimate:
     spills: bool
 
 
-def triton_attention(v100: Theatre, model: Model, is_prefill: bool) -> StockEstimate:
+def triton_attention(
+    v100: MockedMachine, model: Model, is_prefill: bool
+) -> StockEstimate:
     """FLOPs per second in prefill; bytes of fp16 cache per second in decode."""
     shape = model.attention(1, 32 if is_prefill else 1, 32)
     record = v100.run(partial(run_triton_attention, shape))

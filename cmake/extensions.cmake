@@ -1,16 +1,16 @@
 # What the GPU targets share in building upstream's extensions. Given
-# extensions_family, it sets upstream_extensions, <extension>_sources and
+# extensions_language, it sets upstream_extensions, <extension>_sources and
 # sources_with_refusals, with paths relative to UPSTREAM_DIR.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -m tools.extensions.generate
-          ${UPSTREAM_DIR} ${generated} ${CMAKE_COMMAND} --family ${extensions_family}
+          ${UPSTREAM_DIR} ${generated} ${CMAKE_COMMAND} --language ${extensions_language}
   WORKING_DIRECTORY ${CMAKE_SOURCE_DIR}
   COMMAND_ERROR_IS_FATAL ANY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
-  ${UPSTREAM_DIR}/CMakeLists.txt ${CMAKE_SOURCE_DIR}/tools/${extensions_family}/exclusions.toml)
+  ${UPSTREAM_DIR}/CMakeLists.txt ${CMAKE_SOURCE_DIR}/tools/${extensions_language}/exclusions.toml)
 include(${generated}/sources.cmake)
 
 set_source_files_properties(${UPSTREAM_DIR}/csrc/spinloop.cpp PROPERTIES

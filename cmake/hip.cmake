@@ -1,7 +1,7 @@
 # Upstream's extensions for AMD cards and Hygon DCUs. The sources are those that
 # upstream's own CMake would compile for gfx906, less what tools/hip/exclusions.toml
 # leaves out. The C++ compiler is the toolkit's clang: see csrc/arch/gcn/hip.cmake.
-set(extensions_family hip)
+set(extensions_language hip)
 include(${CMAKE_CURRENT_LIST_DIR}/extensions.cmake)
 include(${CMAKE_SOURCE_DIR}/csrc/arch/gcn/link_hip.cmake)
 

@@ -12,7 +12,7 @@ foreach(folder IN ITEMS ${CMAKE_SOURCE_DIR} ${CUTLASS_INCLUDE_DIR} ${CUDAToolkit
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-ffile-prefix-map=${folder}/=")
 endforeach()
 
-set(extensions_family sm70)
+set(extensions_language sm70)
 include(${CMAKE_CURRENT_LIST_DIR}/extensions.cmake)
 
 foreach(extension IN LISTS upstream_extensions)

@@ -3,14 +3,14 @@ from functools import partial
 import pytest
 
 from tools.rehearsal.machine import Machine
-from tools.rehearsal.theatre import Theatre
+from tools.rehearsal.mocked_machine import MockedMachine
 from tools.rehearsal.v100 import V100, sm70_wheel
 
 
 @pytest.fixture(scope="session")
 def v100():
     """FlashInfer and flash-attn are installed here, so importing either is noticed."""
-    with Theatre(
+    with MockedMachine(
         Machine(V100, sm70_wheel(), foreign_packages_installed=True)
     ) as opened:
         yield opened
@@ -18,7 +18,7 @@ def v100():
 
 @pytest.fixture(scope="session")
 def bare_v100():
-    with Theatre(Machine(V100, sm70_wheel())) as opened:
+    with MockedMachine(Machine(V100, sm70_wheel())) as opened:
         yield opened
 
 

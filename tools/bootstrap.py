@@ -6,10 +6,10 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.cache import locked
-from tools.checkout import Checkout
-from tools.commands import announce, run
-from tools.failure_report import reporting
+from tools.base.cache import locked
+from tools.base.checkout import Checkout
+from tools.base.commands import announce, run
+from tools.base.failure_report import reporting
 from tools.hip.vendor_packages import lend
 from tools.interpreter import vendor_packages_to_use
 

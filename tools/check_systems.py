@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tools.cache import create_once, remove
-from tools.checkout import Checkout
-from tools.commands import announce, require, run
-from tools.errors import BuildError
-from tools.network import with_retries
+from tools.base.cache import create_once, remove
+from tools.base.checkout import Checkout
+from tools.base.commands import announce, require, run
+from tools.base.errors import BuildError
+from tools.base.network import with_retries
 
 # All that the README asks for.
 _BASE = ("ca-certificates", "git", "make", "python3", "python3-venv")

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tools import toolchain, torch_index
+from tools.base import toolchain
+from tools.base.errors import BuildError
+from tools.base.failure_report import reporting
 from tools.bootstrap import pip_install
-from tools.errors import BuildError
-from tools.failure_report import reporting
 from tools.hip.requirements import held_back, vendor_pins
-from tools.package import Package, build_editable, prepare
+from tools.packaging import torch_index
+from tools.packaging.package import Package, build_editable, prepare
 
 _VENV = Path(sys.prefix)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from tools.checkout import Checkout
-from tools.commands import announce
-from tools.errors import BuildError
+from tools.base.checkout import Checkout
+from tools.base.commands import announce
+from tools.base.errors import BuildError
 from tools.kernels import build, installed
 
 REPORT_VERSION = 1

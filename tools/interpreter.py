@@ -12,10 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools import conda
-from tools.commands import announce, run
-from tools.errors import BuildError
-from tools.failure_report import reporting
+from tools.base import conda
+from tools.base.commands import announce, run
+from tools.base.errors import BuildError
+from tools.base.failure_report import reporting
 from tools.hip.vendor_packages import find_vendor_packages
 
 _ROOT = Path(__file__).resolve().parent.parent

@@ -2,11 +2,11 @@
 
 import argparse
 
-from tools import history, series, stage
-from tools.catalogue import PAGE, catalogue, is_current
-from tools.checkout import Checkout
-from tools.errors import BuildError
-from tools.rebase import rebase, try_rebase
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
+from tools.upstream import history, series, stage
+from tools.upstream.catalogue import PAGE, catalogue, is_current
+from tools.upstream.rebase import rebase, try_rebase
 
 FILE_BUDGET = 60
 LINE_BUDGET = 600
@@ -57,7 +57,7 @@ def check(checkout: Checkout) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m tools.patches", description="See docs/patches.md."
+        prog="python -m tools.patches", description="See docs/dev/patches.md."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     apply = commands.add_parser("apply", help="stage upstream, one commit per patch")

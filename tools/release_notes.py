@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 from packaging.utils import parse_wheel_filename
 
-from tools.targets import TARGETS
+from tools.packaging.targets import TARGETS
 
 _BESIDE_VENDORS_TORCH = (
     "Install it in the image that it was built for, then do what "
-    "docs/hip-wheels.md says of packages that are installed apart."
+    "docs/dev/hip-wheels.md says of packages that are installed apart."
 )
 
 

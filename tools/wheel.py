@@ -8,8 +8,8 @@ from pathlib import Path
 
 from setuptools import build_meta
 
-from tools.checkout import Checkout
-from tools.failure_report import reporting
+from tools.base.checkout import Checkout
+from tools.base.failure_report import reporting
 
 
 def build_wheel(checkout: Checkout) -> Path:

@@ -21,17 +21,17 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
+from tools.base.cache import cache_dir
+from tools.base.checkout import Checkout
+from tools.base.commands import run
+from tools.base.errors import BuildError
 from tools.binaries.elf import is_elf, read_linkage
 from tools.binaries.platform_tag import platform_tag
-from tools.cache import cache_dir
-from tools.checkout import Checkout
-from tools.commands import run
-from tools.errors import BuildError
-from tools.libtorch import choose_torch
-from tools.metadata import COMPILE_CHECK, Metadata, read_metadata
-from tools.setuptools_glue import PYTHON_ABI
-from tools.stage import stage
-from tools.targets import TARGETS, Target
+from tools.packaging.libtorch import choose_torch
+from tools.packaging.metadata import COMPILE_CHECK, Metadata, read_metadata
+from tools.packaging.setuptools_glue import PYTHON_ABI
+from tools.packaging.targets import TARGETS, Target
+from tools.upstream.stage import stage
 
 _LICENCES = ("LICENSE", "NOTICE")
 # Upstream's own files may hold any path, ours by coincidence.

@@ -17,7 +17,7 @@ jobs:
       - run: .github/free-disk.sh
       - name: Check that the tag names the pinned release
         run: |
-          wanted=$(python3 -c 'from tools.checkout import Checkout
+          wanted=$(python3 -c 'from tools.base.checkout import Checkout
           pin = Checkout().pin
           print(f"v{pin.version}-longtail{pin.revision}")')
           if [ "$GITHUB_REF_NAME" != "$wanted" ]; then

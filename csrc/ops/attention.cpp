@@ -1,4 +1,4 @@
-// The attention ops, on libtorch's stable ABI. docs/kernels.md describes them.
+// The attention ops, on libtorch's stable ABI. docs/dev/kernels.md describes them.
 #include "attention/launch.h"
 #include "ops/argument.h"
 #include "ops/tables.h"

@@ -1,4 +1,4 @@
-// The weight-only matrix ops, on libtorch's stable ABI. docs/kernels.md describes them.
+// The weight-only matrix ops, on libtorch's stable ABI. docs/dev/kernels.md describes them.
 #include <bit>
 #include <vector>
 

@@ -2,8 +2,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.engine import serve
-from tools.checkout import Checkout
+from tests.support.servers import serve
+from tools.base.checkout import Checkout
 
 
 @pytest.fixture(scope="session")

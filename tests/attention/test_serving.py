@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from tests.engine import SMALL_CHAT_MODEL
-from tests.models import save_tiny_qwen3
+from tests.support.models import save_tiny_qwen3
+from tests.support.servers import SMALL_CHAT_MODEL
 
 CHUNK, BLOCK, NEW_TOKENS = 48, 16, 12
 STORY = (

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from vllm.longtail.cli import isolation
-from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
+from vllm.longtail.common import isolation
+from vllm.longtail.common.isolation import Limits, Stopped, run_isolated
 
 ROOMY = Limits(seconds=120, memory_bytes=2**28)
 

@@ -9,10 +9,10 @@ import subprocess
 import pytest
 import yaml
 
-from tools import conda
-from tools.checkout import Checkout
+from tools.base import conda
+from tools.base.checkout import Checkout
+from tools.packaging.targets import TARGETS
 from tools.release_notes import release_notes
-from tools.targets import TARGETS
 
 ROOT = Checkout().root
 DOCKERFILES = ["docker/Dockerfile", "docker/Dockerfile.hip"]

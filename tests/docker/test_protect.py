@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from tests.environments import output_of, with_only
-from tools.checkout import Checkout
+from tests.support.environments import output_of, with_only
+from tools.base.checkout import Checkout
 
 DOCKER = Checkout().root / "docker"
 OURS = "0.36.0+longtail1.sm70"

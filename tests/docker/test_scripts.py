@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.docker.test_protect import write_wheel
-from tests.environments import output_of, with_only
-from tools.checkout import Checkout
-from tools.targets import TARGETS
+from tests.support.environments import output_of, with_only
+from tools.base.checkout import Checkout
+from tools.packaging.targets import TARGETS
 
 DOCKER = Checkout().root / "docker"
 SOURCES = {

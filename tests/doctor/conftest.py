@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine import ENGINE_ENVIRONMENT
-from tools.checkout import Checkout
+from tests.support.servers import ENGINE_ENVIRONMENT
+from tools.base.checkout import Checkout
 from tools.sm70 import requirements
 from tools.sm70.toolkit import find_toolkit
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tools.targets import TARGETS
+from tools.packaging.targets import TARGETS
 from vllm.longtail.doctor import gather, nvidia
 from vllm.longtail.doctor.facts import Card, Driver, Facts, Host, Torch, Wheel
 from vllm.longtail.doctor.rules import diagnose

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.gcn.gfx9_uses import uses, uses_in
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.extensions.exclusions import Exclusion, unlisted
 
 GROUPS = tomllib.loads(Path(__file__).with_name("audit.toml").read_text())["group"]

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
+from tools.packaging.targets import TARGETS
 from tools.rehearsal.gcn import MI50
 from tools.rehearsal.mock.amd import fake_amdsmi
-from tools.targets import TARGETS
 from vllm.longtail.platform import chips, gcn_detection
 from vllm.longtail.platform.chips import CHIPS
 from vllm.platforms import resolve_current_platform_cls_qualname

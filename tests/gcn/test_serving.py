@@ -2,13 +2,13 @@
 
 from transformers import AutoTokenizer
 
-from tests.engine import SMALL_CHAT_MODEL, serve
 from tests.quant import engines
 from tests.quant.checkpoints import write_twins
 from tests.quant.engines import NEW_TOKENS
 from tests.quant.recipes import AWQ
 from tests.quant.test_serving import TOLERANCE, save_smollm2
-from tools.checkout import Checkout
+from tests.support.servers import SMALL_CHAT_MODEL, serve
+from tools.base.checkout import Checkout
 
 LAYERS, MATRICES = 30, 4
 PROBE = "tests.gcn.probe.Probe"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.guard import architectures
 from tests.guard.loads import loading_process
-from tests.models import save_tiny_qwen3
+from tests.support.models import save_tiny_qwen3
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine import ENGINE_ENVIRONMENT
+from tests.support.servers import ENGINE_ENVIRONMENT
 
 SMALL = {
     "dtype": "float16",

@@ -1,6 +1,6 @@
 """A small model in which one token, and no other, overflows float16."""
 
-from tests.models import save_tiny_qwen3
+from tests.support.models import save_tiny_qwen3
 
 POISON = 7
 HEALTHY = list(range(20, 60))

@@ -7,7 +7,7 @@ import torch
 from tests.guard.poisoned import HEALTHY, POISON
 from tools.rehearsal.mock import graphs, interpreter
 from vllm import LLM, SamplingParams
-from vllm.longtail.guard.logits import CheckedSampler, blank_unusable_rows
+from vllm.longtail.guard.logits.sampling import CheckedSampler, blank_unusable_rows
 
 # With one token allowed, and repeated in the prompt, an n-gram always matches.
 DRAFTED = [*HEALTHY[:8], 9, 9, 9, 9]

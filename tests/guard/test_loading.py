@@ -17,7 +17,7 @@ from tests.guard import architectures
 from tests.guard.loads import editing, loaded, refusal
 from tests.quant.checkpoints import edit_config, write_twins
 from tests.quant.recipes import AWQ, FP8, GPTQ, packed
-from vllm.longtail.guard.watcher import unfit_peak
+from vllm.longtail.guard.weights.watcher import unfit_peak
 
 LAYER = "model.layers.1"
 OFF = {"additional_config": {"longtail": {"check_weights": False}}}

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.models import save_tiny_qwen3
+from tests.support.models import save_tiny_qwen3
 from vllm import EngineArgs, SamplingParams
-from vllm.longtail.guard.logits import CheckedSampler, ask_for_zeroed_blocks
-from vllm.longtail.guard.logits_failures import explanation
+from vllm.longtail.guard.logits.failures import explanation
+from vllm.longtail.guard.logits.sampling import CheckedSampler, ask_for_zeroed_blocks
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler

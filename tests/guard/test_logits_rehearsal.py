@@ -6,7 +6,7 @@ import torch
 from tests.guard import rehearsed_logits
 from tests.guard.poisoned import HEALTHY, MESSAGE, POISON, greedy_tokens, save_poisoned
 from tools.rehearsal import plan
-from vllm.longtail.guard.logits import blank_unusable_rows
+from vllm.longtail.guard.logits.sampling import blank_unusable_rows
 
 SMALL = plan.LIMITS | {"max_model_len": 128, "block_size": 32, "enforce_eager": True}
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 2}

@@ -7,8 +7,8 @@ import httpx
 import openai
 import pytest
 
-from tests.engine import serve
 from tests.guard.poisoned import HEALTHY, MESSAGE, POISON, greedy_tokens, save_poisoned
+from tests.support.servers import serve
 
 ARGUMENTS = [
     *("--enforce-eager", "--skip-tokenizer-init", "--enable-prompt-tokens-details"),

@@ -10,8 +10,8 @@ import httpx
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.engine import ENGINE_ENVIRONMENT, SMALL_CHAT_MODEL, serve
 from tests.guard.poisoned import POISON, greedy_tokens, save_poisoned
+from tests.support.servers import ENGINE_ENVIRONMENT, SMALL_CHAT_MODEL, serve
 from tests.verify.harness import in_fork, in_warm_process
 
 MESSAGE = "The model produced non-finite"

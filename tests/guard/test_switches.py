@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm.longtail.guard.switches import NAMES, is_on
+from vllm.longtail.common.switches import NAMES, is_on
 
 
 def config(additional):

@@ -22,7 +22,7 @@ class Trained:
         self.model, self.config = model, config
 
     def objection(self):
-        from vllm.longtail.guard.updates import objection
+        from vllm.longtail.guard.weights.updates import objection
 
         worker = SimpleNamespace(
             get_model=lambda: self.model, has_incomplete_weight_update=bool
@@ -127,7 +127,7 @@ def test_a_direct_reload_keeps_old_values_unless_it_zeroes_padding(
 
 
 def _write_directly(trained, folder):
-    from vllm.longtail.guard.updates import note_update
+    from vllm.longtail.guard.weights.updates import note_update
 
     note_update(trained.model)
     *others, (last_name, last) = trained.model.named_parameters()

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tools import libtorch
 from tools.hip import toolkit
+from tools.packaging import libtorch
 
 
 @pytest.fixture(scope="session")

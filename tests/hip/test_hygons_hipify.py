@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.hip import fake_dtk
 
 SOURCE = """#include <cuda_runtime.h>

@@ -4,14 +4,14 @@ import subprocess
 
 import pytest
 
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
 from tools.binaries.amdgcn import code_objects, disassemble
-from tools.checkout import Checkout
-from tools.errors import BuildError
 from tools.extensions import exclusions
 from tools.extensions.check_kernels import Flaw
 from tools.extensions.check_sources import check_sources
 from tools.extensions.exclusions import Exclusion, Exclusions
-from tools.extensions.family import HIP
+from tools.extensions.language import HIP
 from tools.hip.check_wheel import check_device_code, check_linkage
 from tools.hip.kernel_flaws import inspect_device_code
 from vllm.longtail.doctor import fatbin
@@ -120,7 +120,7 @@ def test_a_file_that_is_no_library_is_refused(tmp_path):
 
 
 def test_every_upstream_source_and_op_is_built_or_excluded():
-    table, staged = exclusions.load(family=HIP), Checkout().staged
+    table, staged = exclusions.load(language=HIP), Checkout().staged
     assert check_sources(staged, table, HIP) == []
     problems = check_sources(staged, Exclusions(table.sources[1:]), HIP)
     assert "the source csrc/cpu/utils.cpp is neither built nor excluded" in problems

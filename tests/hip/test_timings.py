@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 
 # A process holds one family of kernels. The host executor stands in for the card.
 PROGRAM = """

@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 
-from tools import compile as compiling
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
 from tools.binaries.amdgcn import disassemble
-from tools.checkout import Checkout
-from tools.errors import BuildError
 from tools.hip import toolkit
-from tools.targets import TARGETS
+from tools.packaging import compile as compiling
+from tools.packaging.targets import TARGETS
 
 UNBOUNDED = "__global__ void fill(int* p) { p[threadIdx.x] = 1; }\n"
 

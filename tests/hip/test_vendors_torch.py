@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tools import detect
-from tools.checkout import Checkout
-from tools.errors import BuildError
-from tools.hip import build, requirements, toolkit, vendor_packages
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
+from tools.hip import requirements, toolkit, vendor_packages
 from tools.hip.check_wheel import check_requirements
 from tools.hip.hipify import mend_string_leak
-from tools.metadata import read_metadata
-from tools.targets import TARGETS
+from tools.packaging import detect
+from tools.packaging import hip as build
+from tools.packaging.metadata import read_metadata
+from tools.packaging.targets import TARGETS
 from vllm.longtail.platform.chips import CHIPS
 
 STAGED = Checkout().staged

@@ -14,9 +14,14 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
-from tests.engine import ENGINE_ENVIRONMENT, SMALL_CHAT_MODEL, free_port, running
-from tests.environments import output_of, with_only
-from tools.checkout import Checkout
+from tests.support.environments import output_of, with_only
+from tests.support.servers import (
+    ENGINE_ENVIRONMENT,
+    SMALL_CHAT_MODEL,
+    free_port,
+    running,
+)
+from tools.base.checkout import Checkout
 from tools.wheel_check import check_wheel
 
 CHECKOUT = Checkout()

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.environments import output_of, with_only
-from tools import history
-from tools.checkout import Checkout
-from tools.fetch import fetch_wheel
-from tools.git import Git
+from tests.support.environments import output_of, with_only
+from tools.base.checkout import Checkout
+from tools.base.git import Git
+from tools.packaging.targets import TARGETS
 from tools.sm70.toolkit import find_toolkit
-from tools.targets import TARGETS
+from tools.upstream import history
+from tools.upstream.fetch import fetch_wheel
 from vllm.longtail.doctor import fatbin
 from vllm.longtail.doctor.architectures import runs_on
 

@@ -7,9 +7,9 @@ from importlib.metadata import Distribution
 import pytest
 
 from tools import wheel_check
-from tools.checkout import Checkout
-from tools.errors import BuildError
-from tools.metadata import Metadata
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
+from tools.packaging.metadata import Metadata
 
 INFO = "vllm-1.0+longtail1.cpu.dist-info"
 EMPTY = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU,0"

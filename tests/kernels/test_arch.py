@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tools import boost
+from tools.base import boost
+from tools.base.toolchain import cxx_compiler
 from tools.binaries.sass import disassemble
-from tools.compile import CMakeProject
 from tools.kernels import build
 from tools.kernels.executor import Order
-from tools.sm70.build import cutlass_headers
+from tools.packaging.compile import CMakeProject
+from tools.packaging.sm70 import cutlass_headers
 from tools.sm70.toolkit import find_toolkit
-from tools.toolchain import cxx_compiler
 
 pytestmark = pytest.mark.no_card
 

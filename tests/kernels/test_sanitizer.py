@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from tests.kernels.variants import QUICK_COMPILE, mutated_source, run_tests
+from tools.base.toolchain import cxx_compiler
 from tools.kernels import build
-from tools.toolchain import cxx_compiler
 
 pytestmark = pytest.mark.no_card
 

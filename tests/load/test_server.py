@@ -23,8 +23,8 @@ from benchmarks.clients import (
     wait_until,
     wait_until_idle,
 )
-from tests.engine import ENGINE_ENVIRONMENT, free_port, running
-from tests.models import save_tiny_qwen3
+from tests.support.models import save_tiny_qwen3
+from tests.support.servers import ENGINE_ENVIRONMENT, free_port, running
 from tools.rehearsal.tokenizer import VOCABULARY_SIZE, make_tokenizer
 
 VLLM = Path(sys.executable).with_name("vllm")

@@ -5,11 +5,11 @@ from importlib.metadata import distributions, version
 
 import pytest
 
-from tests.environments import Environment, layered
-from tools import conda
+from tests.support.environments import Environment, layered
+from tools.base import conda
+from tools.base.cache import locked
+from tools.base.checkout import Checkout
 from tools.bootstrap import pip_install
-from tools.cache import locked
-from tools.checkout import Checkout
 
 DOCKER = Checkout().root / "docker"
 REQUIREMENTS = DOCKER / "mineru" / "requirements.txt"

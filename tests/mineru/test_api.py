@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.engine import ENGINE_ENVIRONMENT, free_port, running
 from tests.mineru import models
+from tests.support.servers import ENGINE_ENVIRONMENT, free_port, running
 
 # MinerU forbids a run of 100 tokens to occur twice.
 EXPECTED = " ".join(100 * models.WORD.split())

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.quant.layers import as_rank, assert_close
-from vllm.longtail.overflow import families, layers
+from vllm.longtail.overflow import architectures, layers
 from vllm.longtail.overflow.dtype import allows_float16
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.models.llama import LlamaMLP
@@ -54,7 +54,7 @@ def test_a_layer_with_a_stored_input_scale_is_left_alone(scales, is_swapped):
     """Our weight-only layers hold an empty one, to discard the checkpoint's."""
     mlp = LlamaMLP(64, 64, "silu")
     mlp.down_proj.input_scale = nn.Parameter(torch.ones(scales))
-    swapped = families._GLM4["mlp"](mlp)
+    swapped = architectures._GLM4["mlp"](mlp)
     assert isinstance(swapped, layers.GatedMLP) == is_swapped
     assert swapped.state_dict().keys() == mlp.state_dict().keys()
 

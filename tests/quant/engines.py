@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.engine import ENGINE_ENVIRONMENT
+from tests.support.servers import ENGINE_ENVIRONMENT
 
 NEW_TOKENS = 3
 MAX_TOKENS = 16

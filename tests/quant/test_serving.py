@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.engine import SMALL_CHAT_MODEL, serve
 from tests.quant import engines
 from tests.quant.checkpoints import write_twins
 from tests.quant.engines import NEW_TOKENS
 from tests.quant.recipes import AWQ, FP8, GPTQ, Mixed, compressed_fp8, packed
-from tools.checkout import Checkout
+from tests.support.servers import SMALL_CHAT_MODEL, serve
+from tools.base.checkout import Checkout
 
 LAYERS = 2
 TOLERANCE = 0.03

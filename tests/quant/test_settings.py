@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.models import save_tiny_qwen3
 from tests.quant.checkpoints import edit_config
 from tests.quant.layers import as_rank, assert_close, random_matrix
 from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8
 from tests.quant.test_linear import INPUTS, replicated
+from tests.support.models import save_tiny_qwen3
 from vllm.config import KernelConfig, LoadConfig, ModelConfig
 from vllm.longtail.quant import formats, settings
 from vllm.longtail.verify.dequantize import dequantized

@@ -7,13 +7,13 @@ from unittest import mock
 
 import pytest
 
-from tools import history
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.rehearsal import families, plan
 from tools.rehearsal.machine import Machine
+from tools.rehearsal.mocked_machine import MockedMachine
 from tools.rehearsal.plan import ONE_PROCESS
-from tools.rehearsal.theatre import Theatre
 from tools.rehearsal.v100 import V100, sm70_wheel
+from tools.upstream import history
 
 SCENE = plan.Scene("eager", {"enforce_eager": True}, {"Text": "text"})
 
@@ -24,7 +24,7 @@ def unpatched(tmp_path_factory):
     archive = ["git", "-C", Checkout().staged, "archive", history.BASE, "vllm"]
     files = subprocess.run(archive, check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", tree], input=files, check=True)
-    with Theatre(Machine(V100, sm70_wheel()), tree) as opened:
+    with MockedMachine(Machine(V100, sm70_wheel()), tree) as opened:
         yield opened
 
 

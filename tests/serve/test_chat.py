@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.engine import SMALL_CHAT_MODEL, free_port, running
+from tests.support.servers import SMALL_CHAT_MODEL, free_port, running
 
 QUESTION = {
     "model": SMALL_CHAT_MODEL,

@@ -5,8 +5,8 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from tests.engine import serve
-from tests.models import save_tiny_qwen3
+from tests.support.models import save_tiny_qwen3
+from tests.support.servers import serve
 
 PROMPT = [5, 81, 17, 200, 3, 64, 129, 42]
 

@@ -3,12 +3,12 @@ from itertools import chain
 
 import pytest
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
+from tools.base.toolchain import cxx_compiler
 from tools.sm70 import exclusions
 from tools.sm70.ops import read_ops
 from tools.sm70.sources import extension_sources
 from tools.sm70.toolkit import find_toolkit
-from tools.toolchain import cxx_compiler
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@ import zipfile
 
 import pytest
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.sm70.check_wheel import OUR_KERNELS, check_wheel
 from tools.sm70.exclusions import Exclusions
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.sm70.check_wheel import check_loading
 from tools.sm70.exclusions import Exclusion, Exclusions, Refusal
 from tools.sm70.generate import refusal_rows

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from packaging.requirements import Requirement
 
-from tools.errors import BuildError
-from tools.sm70.build import requirements
+from tools.base.errors import BuildError
+from tools.packaging.sm70 import requirements
 from tools.sm70.check_wheel import check_requirements
 
 

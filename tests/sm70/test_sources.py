@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.sm70 import exclusions
 from tools.sm70.check_sources import check_sources
 from tools.sm70.exclusions import Exclusion, Refusal

@@ -1,9 +1,10 @@
 import pytest
 
-from tools import toolchain
-from tools.errors import BuildError
+from tools.base import toolchain
+from tools.base.errors import BuildError
 from tools.kernels import build as kernels
-from tools.sm70 import build, toolkit
+from tools.packaging import sm70 as build
+from tools.sm70 import toolkit
 
 
 def make_toolkit(root, release, tools=("cuobjdump", "nvdisasm")):

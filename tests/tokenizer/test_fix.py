@@ -38,7 +38,7 @@ from tests.tokenizer.checkpoints import (
     verdict,
     word_list_model,
 )
-from tools.cache import cache_dir, create_once
+from tools.base.cache import cache_dir, create_once
 from vllm.longtail.checkpoint.report import CheckpointError
 from vllm.longtail.tokenizer import copying
 from vllm.longtail.tokenizer.fix import write_fixed_copy

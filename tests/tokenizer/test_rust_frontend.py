@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from transformers import LlamaConfig
 
-from tests.engine import ENGINE_ENVIRONMENT, free_port
+from tests.support.servers import ENGINE_ENVIRONMENT, free_port
 from tests.tokenizer.checkpoints import (
     CONFIG,
     MODEL_CONFIG,
@@ -21,8 +21,8 @@ from tests.tokenizer.checkpoints import (
     update,
     verdict,
 )
-from tools.checkout import Checkout
-from tools.fetch import fetch_wheel
+from tools.base.checkout import Checkout
+from tools.upstream.fetch import fetch_wheel
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.longtail.checkpoint.report import CheckpointError
 from vllm.longtail.tokenizer.fix import write_fixed_copy

@@ -6,7 +6,7 @@ import io
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer
 
-from tests.engine import SMALL_CHAT_MODEL, serve
+from tests.support.servers import SMALL_CHAT_MODEL, serve
 from tests.tokenizer.checkpoints import (
     PIPELINE,
     VISION_MODEL,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 
 UPSTREAM_FILES = {
     ".gitignore": "vllm/_version.py\n",

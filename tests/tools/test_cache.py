@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tools.cache import cache_dir, create_once
-from tools.checkout import Checkout
-from tools.errors import BuildError
+from tools.base.cache import cache_dir, create_once
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
 
 KILLED_HALFWAY = """
 import os, sys
 from pathlib import Path
-from tools.cache import create_once
+from tools.base.cache import create_once
 
 def create(partial):
     partial.mkdir()

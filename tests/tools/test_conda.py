@@ -9,8 +9,8 @@ from itertools import repeat
 import pytest
 
 from tests.tools.mirror import CUT_SHORT, HANG_UP, serve_mirror
-from tools import conda, network
-from tools.errors import BuildError
+from tools.base import conda, network
+from tools.base.errors import BuildError
 
 PACKAGE = "tool-1-0.tar.bz2"
 SHARDS = "repodata_shards.msgpack.zst"

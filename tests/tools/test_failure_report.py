@@ -4,9 +4,9 @@ import platform
 
 import pytest
 
-from tools.commands import run
-from tools.errors import BuildError
-from tools.failure_report import reporting
+from tools.base.commands import run
+from tools.base.errors import BuildError
+from tools.base.failure_report import reporting
 
 SCRIPT = """
 echo 'a.cu(1): warning: harmless' >&2

@@ -3,17 +3,17 @@ import zipfile
 
 import pytest
 
-from tools.errors import BuildError
-from tools.fetch import ARCHIVE_VARIABLE, fetch_sdist
-from tools.index import pip_settings
-from tools.libtorch import Torch
+from tools.base.errors import BuildError
+from tools.base.index import pip_settings
+from tools.packaging.libtorch import Torch
+from tools.upstream.fetch import ARCHIVE_VARIABLE, fetch_sdist
 
 
 @pytest.fixture
 def pin(fork, index, monkeypatch):
     """The pin of a release that the index has, beside a wheel that pip would prefer."""
     monkeypatch.delenv(ARCHIVE_VARIABLE)
-    monkeypatch.setattr("tools.network.PAUSES", ())
+    monkeypatch.setattr("tools.base.network.PAUSES", ())
     index.files["vllm-1.2.3-py3-none-any.whl"] = b"not the sdist"
     index.files[fork.archive.name] = fork.archive.read_bytes()
     return fork.checkout.pin

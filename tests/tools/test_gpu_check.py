@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from tools.checkout import Checkout
-from tools.errors import BuildError
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
 from tools.gpu_check import Step, plan, write_report
 
 

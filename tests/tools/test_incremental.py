@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
+from tools.base.errors import BuildError
+from tools.base.toolchain import cxx_compiler
 from tools.bootstrap import pip_install
-from tools.compile import CMakeProject
-from tools.errors import BuildError
-from tools.toolchain import cxx_compiler
+from tools.packaging.compile import CMakeProject
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.26)

@@ -13,7 +13,7 @@ from tests.tools.mirror import (
     serve_mirror,
     serve_socks,
 )
-from tools import index, network
+from tools.base import index, network
 
 PAGE, FILE = "/simple/tool/", "tool-1.0.tar.gz"
 CONTENT = b"more than the ten bytes of a download that breaks off"

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tools import conda, interpreter
-from tools.checkout import Checkout
-from tools.errors import BuildError
+from tools import interpreter
+from tools.base import conda
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
 
 
 def test_the_choice_is_made_on_python_3_9():

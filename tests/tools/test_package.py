@@ -9,13 +9,13 @@ import zipfile
 
 import pytest
 
-from tools import cpu
-from tools.errors import BuildError
-from tools.libtorch import Torch
-from tools.metadata import Metadata
-from tools.package import Package, build_editable, copy_python, link_python
-from tools.stage import export, has_unexported_work, stage
-from tools.targets import TARGETS
+from tools.base.errors import BuildError
+from tools.packaging import cpu
+from tools.packaging.libtorch import Torch
+from tools.packaging.metadata import Metadata
+from tools.packaging.package import Package, build_editable, copy_python, link_python
+from tools.packaging.targets import TARGETS
+from tools.upstream.stage import export, has_unexported_work, stage
 
 VERSION = "1.2.3+longtail4.cpu"
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.patches import catalogue, check
-from tools.series import read_series
-from tools.stage import export, stage
+from tools.upstream.series import read_series
+from tools.upstream.stage import export, stage
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_catalogue_keeps_header_text_in_its_cell(fork, patch_file):
 def test_export_writes_the_catalogue_and_check_holds_it_to_the_headers(
     fork, patch_file
 ):
-    page = fork.checkout.root / "docs/patch-catalogue.md"
+    page = fork.checkout.root / "docs/dev/patch-catalogue.md"
     assert "| vllm/engine.py | topic/five.patch |" in page.read_text()
     patch_file.write_text(patch_file.read_text().replace("never", "some day"))
     with pytest.raises(BuildError, match=r"patch-catalogue\.md is out of date"):

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from tools import portable_gcc, toolchain
+from tools.base import portable_gcc, toolchain
+from tools.base.errors import BuildError
 from tools.binaries.elf import read_linkage
 from tools.binaries.platform_tag import platform_tag
-from tools.errors import BuildError
 
 # From gcc 9 on, these need symbols that manylinux_2_28's libstdc++ lacks.
 SOURCE = """

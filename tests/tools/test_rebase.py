@@ -8,15 +8,15 @@ import tarfile
 import pytest
 
 from tests.tools.conftest import UPSTREAM_FILES
-from tools import rebase_findings
-from tools.checkout import Archive, Pin
-from tools.errors import BuildError
-from tools.fetch import fetch_wheel
-from tools.git import Git
+from tools.base.checkout import Archive, Pin
+from tools.base.errors import BuildError
+from tools.base.git import Git
+from tools.packaging import rebase_findings
 from tools.patches import check
-from tools.rebase import rebase, try_rebase
-from tools.series import listed_names
-from tools.stage import export, stage
+from tools.upstream.fetch import fetch_wheel
+from tools.upstream.rebase import rebase, try_rebase
+from tools.upstream.series import listed_names
+from tools.upstream.stage import export, stage
 
 SDIST, WHEEL = "vllm-1.3.0.tar.gz", "vllm-1.3.0-cp38-abi3-manylinux_2_28_x86_64.whl"
 ENGINE = UPSTREAM_FILES["vllm/engine.py"]
@@ -43,7 +43,9 @@ def checkout(fork, monkeypatch):
 @pytest.fixture
 def release(index, monkeypatch):
     # Asking pip for them takes longer than the rest of a test.
-    monkeypatch.setattr("tools.index.pip_settings", lambda: {"index-url": index.url})
+    monkeypatch.setattr(
+        "tools.base.index.pip_settings", lambda: {"index-url": index.url}
+    )
 
     def publish(changes):
         """Release 1.3.0. A file whose text is None is removed."""

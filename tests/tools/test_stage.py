@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from tools import stage as staging
-from tools.errors import BuildError
-from tools.git import Git
-from tools.stage import export, has_unexported_work, stage
+from tools.base.errors import BuildError
+from tools.base.git import Git
+from tools.upstream import stage as staging
+from tools.upstream.stage import export, has_unexported_work, stage
 
 
 @pytest.fixture

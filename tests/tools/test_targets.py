@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
-from tools import detect, toolchain
-from tools.checkout import Checkout
-from tools.errors import BuildError
-from tools.libtorch import DEFAULT_VERSION, Torch, choose_torch
-from tools.targets import TARGETS
+from tools.base import toolchain
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
+from tools.packaging import detect
+from tools.packaging.libtorch import DEFAULT_VERSION, Torch, choose_torch
+from tools.packaging.targets import TARGETS
 
 NVIDIA_ON_THE_BUS = {
     "bus/pci/devices/0000:3b:00.0/vendor": "0x10de\n",

@@ -5,10 +5,10 @@ from urllib.parse import quote
 import pytest
 
 from tests.docker.test_protect import write_wheel
-from tests.environments import with_only
+from tests.support.environments import with_only
 from tests.tools.mirror import serve_mirror
-from tools.errors import BuildError
-from tools.torch_index import install_builds
+from tools.base.errors import BuildError
+from tools.packaging.torch_index import install_builds
 
 REQUIRED = ["torch==2.14.0+cu126", "numpy"]
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tests.engine import ENGINE_ENVIRONMENT
+from tests.support.servers import ENGINE_ENVIRONMENT
 from vllm.longtail.cli import run_if_ours
-from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
+from vllm.longtail.common.isolation import Limits, Stopped, run_isolated
 from vllm.longtail.verify import prompts
 from vllm.longtail.verify.run import Options, run_reference
 from vllm.longtail.verify.transcript import Transcript

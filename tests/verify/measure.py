@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.engine import SMALL_CHAT_MODEL
+from tests.support.servers import SMALL_CHAT_MODEL
 from tests.verify.harness import in_warm_process, judge, survey
 from tests.verify.models import OUR_ATTENTION, OUR_MATMUL, save_smollm2_awq
 

@@ -2,9 +2,9 @@
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.engine import SMALL_CHAT_MODEL
 from tests.quant.checkpoints import write_twins
 from tests.quant.recipes import AWQ
+from tests.support.servers import SMALL_CHAT_MODEL
 
 OUR_ATTENTION = ("--dtype=float16", "--attention-backend=VOLTA")
 OUR_MATMUL = ("--dtype=float16", "--linear-backend=volta")

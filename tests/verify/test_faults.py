@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine import SMALL_CHAT_MODEL
+from tests.support.servers import SMALL_CHAT_MODEL
 from tests.verify.harness import in_warm_process, judge, survey
 
 FAULTS = ("dropped_norm", "wrong_rope_base", "swapped_projections")

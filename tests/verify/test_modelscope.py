@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.engine import ENGINE_ENVIRONMENT
+from tests.support.servers import ENGINE_ENVIRONMENT
 from tests.tools.mirror import self_signed, serve_mirror
 from tests.verify.harness import SMALL
 from tools.rehearsal import families

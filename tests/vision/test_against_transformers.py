@@ -3,7 +3,7 @@ image, with the same tokens and log-probabilities."""
 
 import pytest
 
-from tests.engine import SMALL_VISION_MODEL
+from tests.support.servers import SMALL_VISION_MODEL
 from tests.verify.harness import in_warm_process, judge, survey
 from tests.verify.models import ONE_TILE, OUR_ATTENTION
 from tests.vision import checkpoints

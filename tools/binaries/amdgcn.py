@@ -12,7 +12,7 @@ from pathlib import Path
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 _TARGET = re.compile(rb"amdhsa-.*?(gfx\w+)")

@@ -11,7 +11,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerSymSection
 from elftools.elf.sections import SymbolTableSection
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 
 _FUNCTION = re.compile(r"^\s*Function : (\S+)\s*$", re.MULTILINE)
 _SECTION = re.compile(r"^\s*code for (sm_\w+)\s*$", re.MULTILINE)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from tools.commands import require
+from tools.base.commands import require
 from tools.extensions.exclusions import Exclusions
 
 

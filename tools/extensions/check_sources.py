@@ -9,21 +9,21 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import chain
 from pathlib import Path
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.extensions import exclusions
 from tools.extensions.exclusions import Exclusion, Exclusions, unlisted
-from tools.extensions.family import SM70, Family
+from tools.extensions.language import SM70, Language
 from tools.extensions.ops import read_ops
 from tools.extensions.sources import all_sources, extension_sources
 
 
 def check_sources(
-    upstream_dir: Path, table: Exclusions, family: Family = SM70
+    upstream_dir: Path, table: Exclusions, language: Language = SM70
 ) -> list[str]:
     """Return what is wrong with `table` as an account of `upstream_dir`."""
-    extensions = extension_sources(upstream_dir, table.sources, family=family)
+    extensions = extension_sources(upstream_dir, table.sources, language=language)
     built = set(chain(*extensions.values()))
-    ops = read_ops(upstream_dir, built, family)
+    ops = read_ops(upstream_dir, built, language)
     refused = {op for refusal in table.refusals for op in refusal.ops}
     return [
         *_unaccounted("source", all_sources(upstream_dir) - built, table.sources),
@@ -45,18 +45,18 @@ def _unaccounted(
             yield f"the pattern {pattern} excludes no {kind}"
 
 
-def main(family: Family = SM70) -> None:
+def main(language: Language = SM70) -> None:
     parser = argparse.ArgumentParser(
-        prog=f"python -m tools.{family.name}.check_sources"
+        prog=f"python -m tools.{language.name}.check_sources"
     )
     parser.add_argument("upstream_dir", type=Path, help="the staged tree")
-    table = exclusions.load(family=family)
-    if problems := check_sources(parser.parse_args().upstream_dir, table, family):
+    table = exclusions.load(language=language)
+    if problems := check_sources(parser.parse_args().upstream_dir, table, language):
         raise BuildError(
-            "\n  ".join([f"{family.table} does not match upstream:", *problems])
+            "\n  ".join([f"{language.table} does not match upstream:", *problems])
         )
     print(
-        f"Every upstream source and op is built for {family.name}, or excluded with a "
+        f"Every upstream source and op is built for {language.name}, or excluded with a "
         "reason."
     )
 

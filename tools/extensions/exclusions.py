@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tools.extensions.family import SM70, Family
+from tools.extensions.language import SM70, Language
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Exclusions:
     checked_kernels: tuple[Exclusion, ...] = ()
 
 
-def load(path: Path | None = None, family: Family = SM70) -> Exclusions:
-    """Read the family's table, or the one at `path` in its place."""
-    table = tomllib.loads((path or family.table).read_text())
+def load(path: Path | None = None, language: Language = SM70) -> Exclusions:
+    """Read the language's table, or the one at `path` in its place."""
+    table = tomllib.loads((path or language.table).read_text())
     sources, ops, unused, checked = (
         tuple(
             Exclusion(tuple(row["patterns"]), row["reason"])
@@ -62,7 +62,7 @@ def load(path: Path | None = None, family: Family = SM70) -> Exclusions:
             row.get("only_bfloat16", False),
             tuple(row.get("kernels", ())),
             row["reason"],
-            family.hardware,
+            language.hardware,
         )
         for row in table.get("refusal", ())
     )

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.extensions import exclusions
 from tools.extensions.exclusions import Refusal
-from tools.extensions.family import FAMILIES
+from tools.extensions.language import LANGUAGES
 from tools.extensions.ops import Implementation, read_ops
 from tools.extensions.sources import extension_sources
 
@@ -43,14 +43,16 @@ def main() -> None:
     parser.add_argument("upstream_dir", type=Path)
     parser.add_argument("output_dir", type=Path)
     parser.add_argument("cmake")
-    parser.add_argument("--family", choices=FAMILIES, default="sm70")
+    parser.add_argument("--language", choices=LANGUAGES, default="sm70")
     args = parser.parse_args()
 
-    family = FAMILIES[args.family]
-    table = exclusions.load(family=family)
-    extensions = extension_sources(args.upstream_dir, table.sources, args.cmake, family)
+    language = LANGUAGES[args.language]
+    table = exclusions.load(language=language)
+    extensions = extension_sources(
+        args.upstream_dir, table.sources, args.cmake, language
+    )
     built = chain(*extensions.values())
-    implemented = read_ops(args.upstream_dir, built, family).implemented
+    implemented = read_ops(args.upstream_dir, built, language).implemented
     rows = refusal_rows(table.refusals, implemented)
     refusing = {implemented[op].source for row in table.refusals for op in row.ops}
     lists = {

@@ -2,7 +2,7 @@
 # which sources. It runs as a script: every command that would fetch, find or
 # compile something is replaced by one that does nothing.
 #
-#   cmake -DUPSTREAM_DIR=<tree> -DFAMILY=<sm70 or hip> -DPython_EXECUTABLE=<python>
+#   cmake -DUPSTREAM_DIR=<tree> -DLANGUAGE=<sm70 or hip> -DPython_EXECUTABLE=<python>
 #         -P list_extensions.cmake
 #
 # prints one "-- source <extension> <path>" line for each source. Run it in a scratch
@@ -29,12 +29,12 @@ function(define_extension_target extension)
     message(STATUS "source ${extension} ${source}")
   endforeach()
   # What follows for HIP is _rocm_C, which no wheel has.
-  if(FAMILY STREQUAL "hip" AND extension STREQUAL "_moe_C_stable_libtorch")
+  if(LANGUAGE STREQUAL "hip" AND extension STREQUAL "_moe_C_stable_libtorch")
     set(VLLM_GPU_LANG "" PARENT_SCOPE)
   endif()
 endfunction()
 
-if(FAMILY STREQUAL "hip")
+if(LANGUAGE STREQUAL "hip")
   set(HIP_FOUND TRUE)
   # Upstream compiles the same sources for every chip before gfx942.
   set(VLLM_GPU_ARCHES gfx906)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.errors import BuildError
-from tools.extensions.family import SM70, Family
-from tools.toolchain import system_cxx_compiler
+from tools.base.errors import BuildError
+from tools.base.toolchain import system_cxx_compiler
+from tools.extensions.language import SM70, Language
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _REGISTRATION = re.compile(
@@ -34,7 +34,9 @@ class Ops:
     implemented: dict[str, Implementation]  # in the build
 
 
-def read_ops(upstream_dir: Path, sources: Iterable[str], family: Family = SM70) -> Ops:
+def read_ops(
+    upstream_dir: Path, sources: Iterable[str], language: Language = SM70
+) -> Ops:
     declared: set[str] = set()
     signatures = {}
     implemented = {}
@@ -45,7 +47,7 @@ def read_ops(upstream_dir: Path, sources: Iterable[str], family: Family = SM70) 
         # Comments go, and a string literal that was wrapped becomes one again.
         text = re.sub(r'"\s+"', "", _COMMENT.sub(lambda found: found[1] or "", text))
         declared.update(op for op, _ in _registrations(text, "declared"))
-        active = _active(text, source, family)
+        active = _active(text, source, language)
         for op, found in _registrations(active, "declared"):
             signatures[op] = found["signature"].replace('\\"', '"')
         for op, found in _registrations(active, "implemented"):
@@ -61,11 +63,11 @@ def _registrations(text: str, kind: str) -> Iterable[tuple[str, re.Match[str]]]:
             yield f"{namespace}::{found[kind]}", found
 
 
-def _active(text: str, source: str, family: Family) -> str:
+def _active(text: str, source: str, language: Language) -> str:
     """Drop the `#if` branches that the build does not take."""
     without_includes = re.sub(r"^\s*#\s*include.*$", "", text, flags=re.MULTILINE)
     result = subprocess.run(
-        [system_cxx_compiler(), "-E", "-P", "-xc++", *family.macros, "-"],
+        [system_cxx_compiler(), "-E", "-P", "-xc++", *language.macros, "-"],
         input=without_includes,
         capture_output=True,
         text=True,

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.extensions.exclusions import Exclusion, unlisted
-from tools.extensions.family import SM70, Family
+from tools.extensions.language import SM70, Language
 
 _SCRIPT = Path(__file__).with_name("list_extensions.cmake")
 _SUFFIXES = {".c", ".cc", ".cpp", ".cu"}
@@ -30,7 +30,7 @@ def extension_sources(
     upstream_dir: Path,
     excluded: Sequence[Exclusion],
     cmake: str | None = None,
-    family: Family = SM70,
+    language: Language = SM70,
 ) -> dict[str, list[str]]:
     """What upstream's own CMake would compile, less the `excluded` sources."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -38,7 +38,7 @@ def extension_sources(
             [
                 cmake or _find_cmake(),
                 f"-DUPSTREAM_DIR={upstream_dir.absolute()}",
-                f"-DFAMILY={family.name}",
+                f"-DLANGUAGE={language.name}",
                 f"-DPython_EXECUTABLE={sys.executable}",
                 "-P",
                 _SCRIPT,

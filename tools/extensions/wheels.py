@@ -7,9 +7,9 @@ from email.message import Message
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
+from tools.base.commands import announce
+from tools.base.errors import BuildError
 from tools.binaries.elf import Linkage
-from tools.commands import announce
-from tools.errors import BuildError
 from tools.extensions.check_kernels import DeviceCode
 
 OUR_KERNELS = "vllm/longtail/_C.so"

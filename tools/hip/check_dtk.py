@@ -10,13 +10,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from tools import conda
-from tools.cache import locked, remove
-from tools.checkout import Checkout
-from tools.commands import run
-from tools.errors import BuildError
+from tools.base import conda
+from tools.base.cache import locked, remove
+from tools.base.checkout import Checkout
+from tools.base.commands import run
+from tools.base.errors import BuildError
 from tools.extensions import exclusions
-from tools.extensions.family import HIP
+from tools.extensions.language import HIP
 from tools.hip import debian, fake_dtk, toolkit
 from tools.hip.check_wheel import check_wheel
 
@@ -57,7 +57,7 @@ def main() -> None:
         failure = "the build fails against the stand-in DTK. Its message is above."
         run([sys.executable, "-c", _BUILD, scratch], failure=failure)
         (wheel,) = Path(scratch).glob("*.whl")
-        table = exclusions.load(family=HIP)
+        table = exclusions.load(language=HIP)
         if problems := check_wheel(wheel, table, code_for=fake_dtk.NEAREST_CHIP):
             raise BuildError(
                 "\n  ".join([f"{wheel.name} fails its checks:", *problems])

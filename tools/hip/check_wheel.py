@@ -9,18 +9,18 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tools.base.commands import announce
+from tools.base.errors import BuildError
 from tools.binaries.amdgcn import named_targets
 from tools.binaries.elf import read_linkage
-from tools.commands import announce
-from tools.errors import BuildError
 from tools.extensions import exclusions, wheels
 from tools.extensions.check_kernels import Flaw, check_kernels
 from tools.extensions.exclusions import Exclusions
-from tools.extensions.family import HIP
+from tools.extensions.language import HIP
 from tools.hip.kernel_flaws import inspect_device_code
 from tools.hip.requirements import DROPPED
 from tools.hip.toolkit import DTK, DTK_TARGETS, ROCM_TARGETS, find_toolkit
-from tools.metadata import COMPILE_CHECK
+from tools.packaging.metadata import COMPILE_CHECK
 
 _VENDORS_OWN = re.compile(r"torch(audio|vision)?|.*(triton|aiter|flash-attn|amdsmi).*")
 _HIP_RUNTIMES = r"lib(amdhip64|galaxyhip)\.so(\.\d+)?"  # ROCm's and DTK's
@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.hip.check_wheel")
     parser.add_argument("wheel", type=Path)
     wheel = parser.parse_args().wheel
-    if problems := check_wheel(wheel, exclusions.load(family=HIP)):
+    if problems := check_wheel(wheel, exclusions.load(language=HIP)):
         raise BuildError("\n  ".join([f"{wheel} fails its checks:", *problems]))
     print(f"{wheel.name} passes. Nothing was loaded, or run on a card.")
 

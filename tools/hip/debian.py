@@ -9,9 +9,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.cache import cache_dir, create_once, remove
-from tools.commands import announce, require, run
-from tools.errors import BuildError
+from tools.base.cache import cache_dir, create_once, remove
+from tools.base.commands import announce, require, run
+from tools.base.errors import BuildError
 
 _PACKAGES = (
     *("libamdhip64-dev", "libhipblas-common-dev", "libhipblas-dev", "libhipcub-dev"),

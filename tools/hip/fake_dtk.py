@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from tools.errors import BuildError
+from tools.base.errors import BuildError
 from tools.hip.hipify import convert_torch_headers
 from tools.hip.toolkit import Toolkit
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tools.checkout import Checkout
-from tools.errors import BuildError
-from tools.libtorch import find_distribution
-from tools.requirement_files import read_requirements
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
+from tools.base.requirement_files import read_requirements
+from tools.packaging.libtorch import find_distribution
 
 _VENDOR_PACKAGES = ("torch", "torchaudio", "torchvision", "triton")
 KEPT = frozenset({"numba"})

@@ -17,8 +17,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from tools import conda, portable_gcc, toolchain
-from tools.errors import BuildError
+from tools.base import conda, portable_gcc, toolchain
+from tools.base.errors import BuildError
 from tools.hip import probe
 
 ROCM, DTK, CROSS = "ROCm", "DTK", "cross compiler for HIP"
@@ -214,7 +214,7 @@ def _portable_host_flags() -> tuple[str, ...]:
     return (
         _use_gcc(str(gcc.cxx)),
         f"--sysroot={gcc.sysroot}",
-        # For Debian's Python.h, as in tools/portable_gcc.py.
+        # For Debian's Python.h, as in tools/base/portable_gcc.py.
         f"-idirafter{gcc.programs.parent / 'include'}",
         f"-ffile-prefix-map={gcc.prefix}/=",
         "-fuse-ld=lld",

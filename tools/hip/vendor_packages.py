@@ -11,9 +11,9 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
-from tools.cache import locked, remove
-from tools.commands import announce
-from tools.errors import BuildError
+from tools.base.cache import locked, remove
+from tools.base.commands import announce
+from tools.base.errors import BuildError
 
 
 def find_vendor_packages() -> Path | None:

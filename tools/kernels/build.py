@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from tools import boost, toolchain
-from tools.cache import link, locked
-from tools.checkout import Checkout
-from tools.compile import CMakeProject
-from tools.errors import BuildError
+from tools.base import boost, toolchain
+from tools.base.cache import link, locked
+from tools.base.checkout import Checkout
+from tools.base.errors import BuildError
 from tools.hip import toolkit as hip
+from tools.packaging.compile import CMakeProject
 from tools.sm70 import toolkit as cuda
 
 SOURCE = Checkout().root / "csrc"

@@ -7,8 +7,8 @@ import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tools.base.errors import BuildError
 from tools.binaries.amdgcn import Kernel, disassemble
-from tools.errors import BuildError
 from tools.hip.toolkit import find_toolkit
 
 DOT_PRODUCT = "v_dot2"

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tools.base.errors import BuildError
 from tools.binaries.sass import Kernel, disassemble
-from tools.errors import BuildError
 from tools.sm70.toolkit import find_toolkit
 
 _TENSOR_CORE_KERNELS = ("prefill_attention", "decode_attention", "weight_only_matmul")

@@ -1,1 +1,1 @@
-"""Run the real GPU engine against a mocked card. See docs/rehearsal.md."""
+"""Run the real GPU engine against a mocked card. See docs/dev/rehearsal.md."""

@@ -6,7 +6,7 @@ import sys
 from tools.rehearsal import plan, table
 from tools.rehearsal.families import Family
 from tools.rehearsal.machine import Machine
-from tools.rehearsal.theatre import Record, Theatre
+from tools.rehearsal.mocked_machine import MockedMachine, Record
 from tools.rehearsal.v100 import V100, sm70_wheel
 
 
@@ -27,7 +27,7 @@ def main() -> int:
         return record
 
     machine = Machine(V100, sm70_wheel(), foreign_packages_installed=True)
-    with Theatre(machine) as theatre:
+    with MockedMachine(machine) as theatre:
         table.PAGE.write_text(table.page_with_table(record_of))
     return 1 if all_failures else 0
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.extensions.family import HIP
+from tools.extensions.language import HIP
 from tools.hip.toolkit import DTK, Toolkit
 from tools.rehearsal.machine import Card, Machine, Wheel
 from tools.rehearsal.wheels import CUDA_13_PACKAGES, read_wheel

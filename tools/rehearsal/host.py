@@ -16,7 +16,7 @@ from typing import Any
 
 from tools.rehearsal import journal
 from tools.rehearsal.machine import Machine
-from tools.rehearsal.theatre import Job
+from tools.rehearsal.mocked_machine import Job
 
 _PRELOADED = (
     "vllm.entrypoints.llm",

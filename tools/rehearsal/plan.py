@@ -7,7 +7,7 @@ from typing import Any
 
 from tools.rehearsal.families import Family
 from tools.rehearsal.machine import Cards
-from tools.rehearsal.theatre import Record, Theatre
+from tools.rehearsal.mocked_machine import MockedMachine, Record
 
 # Limits of size only. None of them chooses a backend or a kernel.
 LIMITS = {"max_model_len": 1024, "max_num_batched_tokens": 64, "max_num_seqs": 4}
@@ -85,7 +85,7 @@ def _perform(*arguments: Any) -> dict[str, str]:
     return perform(*arguments)
 
 
-def rehearse(theatre: Theatre, family: Family, scene: Scene) -> Record:
+def rehearse(theatre: MockedMachine, family: Family, scene: Scene) -> Record:
     arguments = LIMITS | dict(scene.arguments)
     call = partial(_perform, family, arguments, list(scene.features.values()))
     cards = replace(NEARLY_FULL, count=scene.cards.count)

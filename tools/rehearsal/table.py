@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.rehearsal.families import FAMILIES, Family
+from tools.rehearsal.mocked_machine import Record
 from tools.rehearsal.plan import Scene, problems, scenes
-from tools.rehearsal.theatre import Record
 
 PAGE = Checkout().root / "docs" / "v100.md"
 

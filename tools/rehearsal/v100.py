@@ -1,6 +1,6 @@
 """A V100 with the sm70 wheel."""
 
-from tools.extensions.family import SM70
+from tools.extensions.language import SM70
 from tools.rehearsal.machine import Card, Wheel
 from tools.rehearsal.wheels import CUDA_13_PACKAGES, read_wheel
 

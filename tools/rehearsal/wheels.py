@@ -3,9 +3,9 @@
 from itertools import chain
 from typing import Any
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.extensions import exclusions
-from tools.extensions.family import Family
+from tools.extensions.language import Language
 from tools.extensions.ops import read_ops
 from tools.extensions.sources import extension_sources
 from tools.rehearsal.machine import Wheel
@@ -17,10 +17,10 @@ CUDA_13_PACKAGES = (
 )
 
 
-def read_wheel(family: Family, target: str, **others: Any) -> Wheel:
-    checkout, table = Checkout(), exclusions.load(family=family)
-    sources = extension_sources(checkout.staged, table.sources, family=family)
-    ops = read_ops(checkout.staged, chain(*sources.values()), family)
+def read_wheel(language: Language, target: str, **others: Any) -> Wheel:
+    checkout, table = Checkout(), exclusions.load(language=language)
+    sources = extension_sources(checkout.staged, table.sources, language=language)
+    ops = read_ops(checkout.staged, chain(*sources.values()), language)
     unusable = {
         op: {"*": f"{op} has no implementation in the {target} wheel"}
         for op in ops.signatures.keys() - ops.implemented.keys()

@@ -9,10 +9,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tools.base.commands import announce
+from tools.base.errors import BuildError
 from tools.binaries.elf import read_linkage
 from tools.binaries.platform_tag import platform_tag
-from tools.commands import announce
-from tools.errors import BuildError
 from tools.extensions import wheels
 from tools.kernels.sass_check import check_library
 from tools.sm70 import exclusions, stub_driver

@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tools.base.commands import require
+from tools.base.errors import BuildError
 from tools.binaries.sass import Kernel, disassemble
-from tools.commands import require
-from tools.errors import BuildError
 from tools.extensions.check_kernels import DeviceCode, Flaw, demangle
 
 _GLOBAL_WRITES = frozenset({"ST", "STG", "ATOM", "ATOMG", "RED", "SUST", "SURED"})

@@ -5,8 +5,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tools.errors import BuildError
-from tools.requirement_files import read_requirements
+from tools.base.errors import BuildError
+from tools.base.requirement_files import read_requirements
 
 # PyTorch publishes no later release with sm70 code.
 LAST_TORCH = (2, 14)

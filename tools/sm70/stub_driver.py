@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tools.checkout import Checkout
+from tools.base.checkout import Checkout
 from tools.sm70.toolkit import Toolkit
 
 # On a user's machine the driver is the real one, and torch brings the rest.

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tools import conda
-from tools.errors import BuildError, first_error
-from tools.failure_report import reporting
-from tools.toolchain import cxx_compiler
+from tools.base import conda
+from tools.base.errors import BuildError, first_error
+from tools.base.failure_report import reporting
+from tools.base.toolchain import cxx_compiler
 
 # Upstream's kernels do bf16 arithmetic, which CUDA emulates on Volta from 12.2 on.
 OLDEST = (12, 2)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from vllm.logger import init_logger
+from vllm.longtail.common.printable import printable
 
-from .report import Repair, printable
+from .report import Repair
 
 logger = init_logger(__name__)
 _LINE = re.compile(r"Repaired the checkpoint (.*)\.$", re.MULTILINE)

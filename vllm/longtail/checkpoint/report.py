@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from vllm.longtail.common.printable import printable
+
 
 class Kind(StrEnum):
     """The kinds of repair. The values are part of the `check --json` format."""
@@ -58,11 +60,6 @@ class CheckpointError(ValueError):
 
     def __str__(self) -> str:
         return printable(f"{self.path}: {self.cause}")
-
-
-def printable(text: str) -> str:
-    """One line on which a checkpoint's text cannot act as terminal commands."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def quote(value: object, limit: int = 60) -> str:

@@ -9,12 +9,12 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from vllm.longtail.checkpoint.report import printable
+from vllm.longtail.common.isolation import Limits, Stopped, run_isolated
+from vllm.longtail.common.printable import printable
 from vllm.longtail.tokenizer.check import Status, Verdict, check_model, preload
 from vllm.longtail.tokenizer.discovery import find_models
 
 from .command import print_report
-from .isolation import Limits, Stopped, run_isolated
 
 FORMAT_VERSION = 1
 # Well above what a tokenizer of 250,000 tokens needs.

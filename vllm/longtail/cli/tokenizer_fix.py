@@ -6,7 +6,8 @@ import sys
 from typing import TextIO
 
 from vllm.longtail.checkpoint.locate import require_folder
-from vllm.longtail.checkpoint.report import CheckpointError, printable
+from vllm.longtail.checkpoint.report import CheckpointError
+from vllm.longtail.common.printable import printable
 from vllm.longtail.tokenizer.discovery import WEIGHT_SUFFIXES
 from vllm.longtail.tokenizer.fix import write_fixed_copy
 

@@ -134,7 +134,7 @@ def _run(args: argparse.Namespace, results: TextIO) -> int:
 
 
 def _describe(model: str, verdict: "Verdict") -> str:
-    from vllm.longtail.checkpoint.report import printable
+    from vllm.longtail.common.printable import printable
 
     stage = f"{verdict.stage}: " if verdict.stage else ""
     lines = [f"{verdict.status:10} {model}: {stage}{verdict.reason}"]

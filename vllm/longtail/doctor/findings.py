@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vllm.longtail.checkpoint.report import printable
+from vllm.longtail.common.printable import printable
 
 
 class Severity(StrEnum):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from vllm.longtail.checkpoint.report import printable
+from vllm.longtail.common.printable import printable
 
 from .all_reduce import NO_P2P
 from .examination import HOST_EXECUTOR, Examination, SelfTest

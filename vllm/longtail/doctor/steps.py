@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
+from vllm.longtail.common.isolation import Limits, Stopped, run_isolated
 
 from . import amd
 from .facts import Card

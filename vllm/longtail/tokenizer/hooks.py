@@ -10,7 +10,8 @@ from vllm.logger import init_logger
 from vllm.longtail.checkpoint.configs import repair_configs
 from vllm.longtail.checkpoint.folder import CONFIG, ENGINE_FILES, Folder, Json
 from vllm.longtail.checkpoint.locate import locate
-from vllm.longtail.checkpoint.report import CheckpointError, Kind, Report, printable
+from vllm.longtail.checkpoint.report import CheckpointError, Kind, Report
+from vllm.longtail.common.printable import printable
 
 from .loaders import load_from
 from .processors import load_processor

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 
 from vllm.longtail.checkpoint.config_hooks import front_end_repairs
 from vllm.longtail.checkpoint.folder import CONFIG, PIPELINE, Folder
-from vllm.longtail.checkpoint.report import printable, quote
+from vllm.longtail.checkpoint.report import quote
+from vllm.longtail.common.printable import printable
 from vllm.tokenizers.registry import (
     cached_tokenizer_from_config,
     tokenizer_args_from_config,

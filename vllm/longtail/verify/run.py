@@ -15,7 +15,7 @@ from typing import Any
 
 from vllm.longtail.checkpoint.log import logged_repairs
 from vllm.longtail.checkpoint.report import is_library_failure, summarize
-from vllm.longtail.cli.isolation import Limits, Stopped, run_isolated
+from vllm.longtail.common.isolation import Limits, Stopped, run_isolated
 
 from .logs import root_cause
 from .prompts import Chat

@@ -1,0 +1,1 @@
+"""What every tool needs: the cache, downloads, other programs and a host compiler."""

@@ -1,0 +1,1 @@
+"""The pinned upstream release, and our patches on top of it."""

@@ -1,0 +1,1 @@
+"""What several of our packages need. It imports none of them."""

@@ -1,0 +1,1 @@
+"""The guard against weights that were dropped, or never loaded."""
