@@ -14,7 +14,7 @@ import torch
 
 import vllm
 from vllm import envs
-from vllm.longtail.platform.gcn_detection import ADD_ONS
+from vllm.longtail.common.add_ons import ADD_ONS
 
 from . import amd, fatbin, nvidia
 from .architectures import capability

@@ -15,6 +15,7 @@ class Toolkit:
     name: str
     # Those of our kernels that the wheel holds. With none, it has upstream's binaries.
     kernel_families: tuple[str, ...] = ()
+    is_hip: bool = False
     cuda_major: int | None = None
     # The index that has the torch that the wheel requires, if pip's default does not.
     torch_index: str | None = None

@@ -4,8 +4,8 @@ import torch
 
 from vllm.platforms import current_platform
 
-# The classes that are built from the stacks in `architectures.py`. The transformers back end
-# and plugins have layers of their own, so for them the refusal stands.
+# The classes that are built from the stacks in `architectures.py`. The transformers
+# back end and plugins have layers of their own, so for them the refusal stands.
 _MODEL_CLASSES = (
     "Gemma2ForCausalLM",
     "Gemma3ForCausalLM",
