@@ -18,7 +18,8 @@ if(LONGTAIL_ARCH STREQUAL "sm70")
 endif()
 
 function(add_kernel_library library file_name)
-  add_library(${library} MODULE ${kernel_sources} ops/attention.cpp ops/quant.cpp)
+  add_library(${library} MODULE
+    ${kernel_sources} ops/attention.cpp ops/library.cpp ops/quant.cpp)
   set_target_properties(${library} PROPERTIES
     PREFIX "" OUTPUT_NAME ${file_name}
     CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
@@ -26,7 +27,8 @@ function(add_kernel_library library file_name)
   target_include_directories(${library} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_include_directories(${library} SYSTEM PRIVATE ${TORCH_DIR}/include)
   target_compile_definitions(${library} PRIVATE TORCH_TARGET_VERSION=0x020B000000000000ULL)
-  target_compile_options(${library} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+  target_compile_options(${library} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch>")
   target_link_directories(${library} PRIVATE ${TORCH_DIR}/lib)
   target_link_libraries(${library} PRIVATE torch_cpu)
   install(TARGETS ${library} LIBRARY DESTINATION vllm/longtail)

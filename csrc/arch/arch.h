@@ -19,3 +19,14 @@
 #if defined(LONGTAIL_ARCH_GCN) || LONGTAIL_HOST_WARP_SIZE == 64
 #define LONGTAIL_FAMILY_GCN
 #endif
+
+namespace longtail::arch {
+
+// As vllm/longtail/hardware/table.toml names it.
+#ifdef LONGTAIL_FAMILY_GCN
+constexpr char kFamily[] = "gcn";
+#else
+constexpr char kFamily[] = "volta";
+#endif
+
+}  // namespace longtail::arch

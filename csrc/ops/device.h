@@ -17,6 +17,10 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
+// For ops that take no tensor, and so have no device to dispatch on.
+#define LONGTAIL_REGISTER_QUERIES(library) \
+  STABLE_TORCH_LIBRARY_IMPL(longtail, CompositeExplicitAutograd, library)
+
 #ifdef LONGTAIL_ARCH_HOST
 
 #define LONGTAIL_REGISTER_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(longtail, CPU, library)

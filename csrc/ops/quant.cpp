@@ -1,5 +1,7 @@
 // The weight-only matrix ops, on libtorch's stable ABI. docs/dev/kernels.md describes them.
 #include <bit>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "ops/argument.h"
@@ -9,6 +11,7 @@ namespace longtail::ops {
 namespace {
 
 using namespace quant;
+using OptionalString = std::optional<std::string>;
 
 // A shift that puts every step in group 0.
 constexpr int kOneGroup = 30;
@@ -24,13 +27,26 @@ const Element* contiguous(const char* name, const Tensor& tensor, const Tensor& 
   return argument.data<const Element>();
 }
 
-Format format_of(ScalarType type) {
-  switch (type) {
-    case ScalarType::Int: return Format::kInt4;
-    case ScalarType::Byte: return Format::kInt8;
-    case ScalarType::Float8_e4m3fn: return Format::kFloat8;
-    default: return Format::kHalf;
+// How vllm/longtail/kernels/packing.py holds a quantized format.
+struct Packing {
+  ScalarType type;
+  int pieces_per_step;
+  bool takes_zeros;
+};
+
+// Nothing for weights that stay as the checkpoint has them.
+std::optional<Packing> packing_of(Format format) {
+  switch (format) {
+    case Format::kInt4:
+      return Packing{.type = ScalarType::Int, .pieces_per_step = 1, .takes_zeros = true};
+    case Format::kInt8:
+      return Packing{.type = ScalarType::Byte, .pieces_per_step = 2, .takes_zeros = true};
+    case Format::kFp8:
+      return Packing{.type = ScalarType::Float8_e4m3fn, .pieces_per_step = 2, .takes_zeros = false};
+    case Format::kFp16:
+      return std::nullopt;
   }
+  throw std::logic_error("not a weight format");
 }
 
 void set_groups(Weights& weights, int64_t group_size) {
@@ -52,10 +68,10 @@ Half* matrix(const char* name, const Tensor& tensor, const Tensor& peer, int wid
 }
 
 // Fills in all but the routing. `experts` is absent for a dense layer.
-MatmulParams describe(const Tensor& output, const Tensor& input, const Tensor& weight,
-                      const OptionalTensor& scales, const OptionalTensor& zeros, int64_t group_size,
-                      const OptionalTensor& bias, std::optional<int64_t> experts,
-                      int column_step = kHalvesPerChunk) {
+MatmulParams describe(const Tensor& output, const Tensor& input, const std::string& format,
+                      const Tensor& weight, const OptionalTensor& scales,
+                      const OptionalTensor& zeros, int64_t group_size, const OptionalTensor& bias,
+                      std::optional<int64_t> experts, int column_step = kHalvesPerChunk) {
   MatmulParams params{};
   params.input = matrix("input", input, input, kHalvesPerChunk);
   params.output = matrix("output", output, input, column_step);
@@ -66,70 +82,71 @@ MatmulParams describe(const Tensor& output, const Tensor& input, const Tensor& w
   Weights& weights = params.weights;
   weights.inner = to_int(input.size(1), "input's width");
   weights.columns = to_int(output.size(1), "output's width");
-  weights.format = format_of(weight.scalar_type());
+  weights.format = format_named(format);
   if (bias) {
     params.bias = contiguous<Half>("bias", *bias, input, ScalarType::Half, experts, {weights.columns});
   }
-  if (weights.format == Format::kHalf) {
+  const std::optional<Packing> packing = packing_of(weights.format);
+  if (!packing) {
     STD_TORCH_CHECK(!scales && !zeros, "fp16 weights take no scales and no zeros");
     weights.data = contiguous<Half8>("weight", weight, input, ScalarType::Half, experts,
                                      {weights.columns, weights.inner});
     return params;
   }
 
-  const int64_t pieces = weights.format == Format::kInt4 ? 1 : 2;
+  const int64_t pieces = weights.steps() * packing->pieces_per_step;
   const int64_t piece_size = sizeof(Half8) / weight.element_size();
-  weights.data =
-      contiguous<Half8>("weight", weight, input, weight.scalar_type(), experts,
-                        {weights.panels(), weights.steps() * pieces, kPanelColumns, piece_size});
+  weights.data = contiguous<Half8>("weight", weight, input, packing->type, experts,
+                                   {weights.panels(), pieces, kPanelColumns, piece_size});
   set_groups(weights, group_size);
   const std::vector<int64_t> per_group{weights.panels(), weights.groups, kPanelColumns};
   STD_TORCH_CHECK(scales, "quantized weights need scales");
   weights.scales = contiguous<Half>("scales", *scales, input, ScalarType::Half, experts, per_group);
   if (zeros) {
-    STD_TORCH_CHECK(weights.format != Format::kFloat8, "fp8 weights take no zeros");
+    STD_TORCH_CHECK(packing->takes_zeros, format, " weights take no zeros");
     weights.zeros = contiguous<uint8_t>("zeros", *zeros, input, ScalarType::Byte, experts, per_group);
   }
   return params;
 }
 
-void run(const MatmulParams& params, const Tensor& input) {
+void run(const MatmulParams& params, const Tensor& input, const OptionalString& variant) {
   launch_beside(input, [&](const ScratchAllocator& allocate, const arch::Stream& stream) {
-    launch_matmul(params, allocate, stream);
+    launch_matmul(params, variant, allocate, stream);
   });
 }
 
-void run_dense(MatmulParams params, const Tensor& input) {
+void run_dense(MatmulParams params, const Tensor& input, const OptionalString& variant) {
   STD_TORCH_CHECK(input.size(0) == params.rows, "input has ", input.size(0), " rows, but output has ",
                   params.rows);
   params.routing.routes_per_input_row = 1;
-  run(params, input);
+  run(params, input, variant);
 }
 
-void weight_only_matmul(Tensor& output, const Tensor& input, const Tensor& weight,
-                        const OptionalTensor& scales, const OptionalTensor& zeros,
-                        int64_t group_size, const OptionalTensor& bias) {
-  run_dense(describe(output, input, weight, scales, zeros, group_size, bias, {}), input);
+void weight_only_matmul(Tensor& output, const Tensor& input, const std::string& format,
+                        const Tensor& weight, const OptionalTensor& scales,
+                        const OptionalTensor& zeros, int64_t group_size, const OptionalTensor& bias,
+                        const OptionalString& variant) {
+  run_dense(describe(output, input, format, weight, scales, zeros, group_size, bias, {}), input,
+            variant);
 }
 
 #ifdef LONGTAIL_FAMILY_GCN
 void few_row_matmul(Tensor& output, const Tensor& input, const Tensor& weight,
                     const OptionalTensor& bias) {
-  Argument("weight", weight, input).has_type(ScalarType::Half);
-  const MatmulParams params = describe(output, input, weight, {}, {}, 0, bias, {}, 1);
+  const MatmulParams params = describe(output, input, "fp16", weight, {}, {}, 0, bias, {}, 1);
   STD_TORCH_CHECK(params.rows <= kMaxFewRows, "output must have at most ", kMaxFewRows,
                   " rows, not ", params.rows);
-  run_dense(params, input);
+  run_dense(params, input, std::nullopt);
 }
 #endif
 
-void expert_matmul(Tensor& output, const Tensor& input, const Tensor& weight,
-                   const OptionalTensor& scales, const OptionalTensor& zeros, int64_t group_size,
-                   const Tensor& expert_ids, const OptionalTensor& route_weights,
-                   const OptionalTensor& bias) {
+void expert_matmul(Tensor& output, const Tensor& input, const std::string& format,
+                   const Tensor& weight, const OptionalTensor& scales, const OptionalTensor& zeros,
+                   int64_t group_size, const Tensor& expert_ids, const OptionalTensor& route_weights,
+                   const OptionalTensor& bias, const OptionalString& variant) {
   STD_TORCH_CHECK(weight.dim() > 0 && weight.size(0) > 0, "weight must have an expert");
   MatmulParams params =
-      describe(output, input, weight, scales, zeros, group_size, bias, weight.size(0));
+      describe(output, input, format, weight, scales, zeros, group_size, bias, weight.size(0));
   Routing& routing = params.routing;
   routing.experts = to_int(weight.size(0), "the number of experts");
   routing.expert_ids = contiguous<int32_t>("expert_ids", expert_ids, input, ScalarType::Int, {},
@@ -145,18 +162,32 @@ void expert_matmul(Tensor& output, const Tensor& input, const Tensor& weight,
     routing.weights = contiguous<float>("route_weights", *route_weights, input, ScalarType::Float, {},
                                         {tokens, top_k});
   }
-  run(params, input);
+  run(params, input, variant);
+}
+
+std::vector<std::string> matmul_variants(const std::string& format) {
+  return variant_names(format_named(format));
+}
+
+std::vector<int64_t> matmul_tile(const std::string& format, const std::string& variant) {
+  const BlockTile tile = tile_of(format_named(format), variant);
+  return {tile.rows, tile.columns, tile.inner};
 }
 
 }  // namespace
 
-#define LONGTAIL_MATMUL_ARGUMENTS \
-  "Tensor(a!) output, Tensor input, Tensor weight, Tensor? scales, Tensor? zeros, int group_size"
+#define LONGTAIL_MATMUL_ARGUMENTS                                                \
+  "Tensor(a!) output, Tensor input, str format, Tensor weight, Tensor? scales, " \
+  "Tensor? zeros, int group_size"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(longtail, library) {
-  library.def("weight_only_matmul(" LONGTAIL_MATMUL_ARGUMENTS ", Tensor? bias=None) -> ()");
+  library.def("weight_only_matmul(" LONGTAIL_MATMUL_ARGUMENTS
+              ", Tensor? bias=None, str? variant=None) -> ()");
   library.def("expert_matmul(" LONGTAIL_MATMUL_ARGUMENTS
-              ", Tensor expert_ids, Tensor? route_weights=None, Tensor? bias=None) -> ()");
+              ", Tensor expert_ids, Tensor? route_weights=None, Tensor? bias=None, "
+              "str? variant=None) -> ()");
+  library.def("matmul_variants(str format) -> str[]");
+  library.def("matmul_tile(str format, str variant) -> int[]");
 #ifdef LONGTAIL_FAMILY_GCN
   library.def(
       "few_row_matmul(Tensor(a!) output, Tensor input, Tensor weight, Tensor? bias=None) -> ()");
@@ -169,6 +200,11 @@ LONGTAIL_REGISTER_KERNELS(library) {
 #ifdef LONGTAIL_FAMILY_GCN
   library.impl("few_row_matmul", TORCH_BOX(&few_row_matmul));
 #endif
+}
+
+LONGTAIL_REGISTER_QUERIES(library) {
+  library.impl("matmul_variants", TORCH_BOX(&matmul_variants));
+  library.impl("matmul_tile", TORCH_BOX(&matmul_tile));
 }
 
 }  // namespace longtail::ops

@@ -24,6 +24,7 @@ LT_DEVICE Half8 scaled(Half8 values, Half2 scale) {
 // Each format gives chunk(pieces, index, scale in both halves, zero point).
 
 struct Int4 {
+  static constexpr const char* kName = "int4";
   static constexpr int kPieces = 1;
   static constexpr bool kIsPacked = true;
   static constexpr int kSymmetricZero = 8;
@@ -45,6 +46,7 @@ struct Int4 {
 };
 
 struct Int8 {
+  static constexpr const char* kName = "int8";
   static constexpr int kPieces = 2;
   static constexpr bool kIsPacked = true;
   static constexpr int kSymmetricZero = 128;
@@ -63,7 +65,8 @@ struct Int8 {
 };
 
 // E4M3. Packing refuses NaN, and multiplies the scales by e4m3().unwidened.
-struct Float8 {
+struct Fp8 {
+  static constexpr const char* kName = "fp8";
   static constexpr int kPieces = 2;
   static constexpr bool kIsPacked = true;
   static constexpr int kSymmetricZero = 0;
@@ -74,7 +77,8 @@ struct Float8 {
   }
 };
 
-struct Float16 {
+struct Fp16 {
+  static constexpr const char* kName = "fp16";
   static constexpr int kPieces = kChunksPerStep;
   static constexpr bool kIsPacked = false;
   static constexpr int kSymmetricZero = 0;

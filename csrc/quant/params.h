@@ -1,6 +1,6 @@
 // What the weight-only matrix kernels are given. Strides count elements.
 //
-// Quantized weights are packed once, by vllm/longtail/quant/packing.py, in
+// Quantized weights are packed once, by vllm/longtail/kernels/packing.py, in
 // panels of 32 columns and steps of 32 along the inner dimension:
 //
 //   weights  [expert][panel][step][piece][column] of 16 bytes
@@ -21,7 +21,9 @@ constexpr int kStepSize = 32;
 // The most rows that the few-row kernel takes.
 constexpr int kMaxFewRows = 16;
 
-enum class Format { kInt4, kInt8, kFloat8, kHalf };
+// The compiler holds each switch on this to list every case.
+enum class Format { kInt4, kInt8, kFp8, kFp16 };
+constexpr Format kFormats[] = {Format::kInt4, Format::kInt8, Format::kFp8, Format::kFp16};
 
 struct Weights {
   Format format;

@@ -5,26 +5,35 @@
 
 namespace longtail::quant {
 
-// A team is `team_lanes` lanes on neighbouring columns: on Volta, a warp. A
-// block's teams stand side by side over the columns, or one behind another along
-// the inner dimension. In one stage each takes `steps` steps.
-template <class WeightFormat, int rows, int columns_per_lane, int teams_across, int teams_along,
-          int steps, int resident_blocks, int team_lanes>
+// A team is `team_lanes` lanes on neighbouring columns: on Volta, a warp.
+struct TileSizes {
+  int rows;
+  int team_lanes;
+  int columns_per_lane = 1;
+  int teams_across = 1;     // side by side over the columns
+  int teams_along = 1;      // one behind another along the inner dimension
+  int steps_per_team = 1;   // in one stage
+  int resident_blocks = 1;  // on a multiprocessor, which limits the registers
+};
+
+// `Shape` has kSizes. It is a type, so that its name is part of the kernel's in a profile.
+template <class WeightFormat, class Shape>
 struct Tiling {
   using Format = WeightFormat;
-  static constexpr int kRows = rows;
-  static constexpr int kColumnsPerLane = columns_per_lane;
-  static constexpr int kTeamLanes = team_lanes;
-  static constexpr int kTeamsAcross = teams_across, kTeamsAlong = teams_along;
-  static constexpr int kStepsPerTeam = steps;
-  static constexpr int kResidentBlocks = resident_blocks;
+  static constexpr int kRows = Shape::kSizes.rows;
+  static constexpr int kTeamLanes = Shape::kSizes.team_lanes;
+  static constexpr int kColumnsPerLane = Shape::kSizes.columns_per_lane;
+  static constexpr int kTeamsAcross = Shape::kSizes.teams_across;
+  static constexpr int kTeamsAlong = Shape::kSizes.teams_along;
+  static constexpr int kStepsPerTeam = Shape::kSizes.steps_per_team;
+  static constexpr int kResidentBlocks = Shape::kSizes.resident_blocks;
 
-  static constexpr int kThreads = teams_across * teams_along * team_lanes;
-  static constexpr int kColumns = teams_across * columns_per_lane * team_lanes;
-  static constexpr int kStepsPerStage = teams_along * steps;
+  static constexpr int kThreads = kTeamsAcross * kTeamsAlong * kTeamLanes;
+  static constexpr int kColumns = kTeamsAcross * kColumnsPerLane * kTeamLanes;
+  static constexpr int kStepsPerStage = kTeamsAlong * kStepsPerTeam;
   static constexpr int kChunksPerStage = kStepsPerStage * kChunksPerStep;
   // The sums leave the block this many rows at a time.
-  static constexpr int kRowsPerBand = min_of(rows, 8), kBands = rows / kRowsPerBand;
+  static constexpr int kRowsPerBand = min_of(kRows, 8), kBands = kRows / kRowsPerBand;
 
   // The spare elements put the rows that are accessed together in different banks.
   using InputTile = Half8[kRows][kChunksPerStage + 1];
@@ -35,11 +44,11 @@ struct Tiling {
   };
   union SharedMemory {
     InputTile inputs[2];
-    TeamSums sums[teams_along];
+    TeamSums sums[kTeamsAlong];
   };
 
-  static_assert(rows % kRowsPerBand == 0 && kColumns % kPanelColumns == 0);
-  static_assert(resident_blocks * sizeof(SharedMemory) <= arch::kMaxSharedBytes);
+  static_assert(kRows % kRowsPerBand == 0 && kColumns % kPanelColumns == 0);
+  static_assert(kResidentBlocks * sizeof(SharedMemory) <= arch::kMaxSharedBytes);
 };
 
 // Where a thread's team stands in the block.

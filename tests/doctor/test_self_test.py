@@ -23,8 +23,8 @@ def is_causal(op, *arguments):
     op(*arguments[:-1], True)
 
 
-def drops_a_group(op, output, x, weight, scales, *rest):
-    op(output, x, weight, scales * (torch.arange(2)[:, None] > 0), *rest)
+def drops_a_group(op, output, x, format, weight, scales, *rest):
+    op(output, x, format, weight, scales * (torch.arange(2)[:, None] > 0), *rest)
 
 
 def swaps_keys_and_values(op, cache, key, value, slots):

@@ -7,7 +7,7 @@ import torch
 
 from tools.kernels.executor import Order
 from tools.kernels.weights import FORMATS, Weights
-from vllm.longtail.quant.packing import pack
+from vllm.longtail.kernels.packing import pack
 
 GUARD = 7.0
 ROWS_OF_EACH_TILING = [3, 13, 29, 70]

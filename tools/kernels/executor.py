@@ -48,6 +48,7 @@ class _Tally(ctypes.Structure):
         ("launches", ctypes.c_int64),
         ("traffic", Traffic),
         ("last_shape", LaunchShape),
+        ("last_variant", ctypes.c_char * 64),
     )
 
 
@@ -85,6 +86,9 @@ class Executor:
 
     def last_shape(self, kernel: str) -> LaunchShape:
         return self._tally(kernel).last_shape
+
+    def last_variant(self, kernel: str) -> str:
+        return self._tally(kernel).last_variant.decode()
 
     @contextmanager
     def recording(self) -> Iterator[None]:

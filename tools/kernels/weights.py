@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm.longtail.quant.packing import pack
+from vllm.longtail.kernels.packing import pack
 
 # name: (bits, has zero points)
 FORMATS = {
@@ -33,7 +33,7 @@ class Weights:
         self.group_size = group_size or inner
         if name == "fp16":
             self._codes, self._scales, self._zeros = self.normal(*shape), None, None
-            self.arguments: tuple[object, ...] = (self._codes, None, None, 0)
+            self.arguments: tuple[object, ...] = ("fp16", self._codes, None, None, 0)
             return
         groups = (*shape[:-1], -(-inner // self.group_size))
         self._codes = self._integers(shape, bits)
@@ -43,8 +43,8 @@ class Weights:
         if name == "fp8":
             self._codes[self._codes % 128 == 127] = 0  # NaN
             self._codes, self._middle = self._codes.view(torch.float8_e4m3fn), 0
-        packed = pack(self._codes, self._scales, self._zeros, bits)
-        self.arguments = (packed.weight, packed.scales, packed.zeros, self.group_size)
+        packed = pack(self._codes, self._scales, self._zeros, name.split()[0])
+        self.arguments = (name.split()[0], packed.weight, packed.scales, packed.zeros, self.group_size)
 
     def dequantized(self) -> torch.Tensor:
         """In fp32, from the unpacked codes."""

@@ -1,5 +1,6 @@
 #include "arch/host/runtime.h"
 
+#include <cstdio>
 #include <map>
 #include <mutex>
 
@@ -10,12 +11,19 @@ namespace {
 struct Tally {
   int64_t launches = 0;
   Traffic traffic{};
-  LaunchShape last_shape{};  // of a recorded launch too
+  // Both of a recorded launch too.
+  LaunchShape last_shape{};
+  char last_variant[64]{};
 };
 
 struct Runtime {
+  // A launch is named "kernel" or "kernel:variant". A kernel's variants share a tally.
+  Tally& tally_of(const Launch& launch) {
+    return tallies[launch.name.substr(0, launch.name.find(':'))];
+  }
+
   void run(const Launch& launch) {
-    Tally& tally = tallies[launch.name];
+    Tally& tally = tally_of(launch);
     ++tally.launches;
     const Meter meter{tally.traffic, watched};
     execute(launch, schedule, counts_traffic ? &meter : nullptr);
@@ -40,7 +48,11 @@ Runtime& runtime = *new Runtime;
 
 void submit(Launch launch) {
   const std::lock_guard lock(runtime.mutex);
-  runtime.tallies[launch.name].last_shape = launch.shape;
+  Tally& tally = runtime.tally_of(launch);
+  tally.last_shape = launch.shape;
+  if (const size_t colon = launch.name.find(':'); colon != std::string::npos) {
+    std::snprintf(tally.last_variant, sizeof(tally.last_variant), "%s", &launch.name[colon + 1]);
+  }
   if (runtime.is_recording) {
     runtime.recorded.push_back(std::move(launch));
   } else {

@@ -10,13 +10,21 @@
 
 namespace longtail::quant {
 
-// A wave has `loads` loads of each of its columns in flight.
-template <int rows, int columns_per_warp, int loads>
+struct FewRowSizes {
+  int rows;
+  int columns_per_warp;
+  int loads;  // of each of a wave's columns, in flight at once
+};
+
+template <class Shape>
 struct FewRowTiling {
-  static constexpr int kRows = rows, kColumnsPerWarp = columns_per_warp, kLoads = loads;
+  static constexpr int kRows = Shape::kSizes.rows;
+  static constexpr int kColumnsPerWarp = Shape::kSizes.columns_per_warp;
+  static constexpr int kLoads = Shape::kSizes.loads;
   static constexpr int kWarps = 4;
-  static constexpr int kThreads = kWarps * arch::kWarpSize, kColumns = kWarps * columns_per_warp;
-  static_assert(rows * columns_per_warp <= arch::kWarpSize, "a lane writes one output");
+  static constexpr int kThreads = kWarps * arch::kWarpSize, kColumns = kWarps * kColumnsPerWarp;
+  static constexpr int kInnerPerIteration = kLoads * arch::kWarpSize * kHalvesPerChunk;
+  static_assert(kRows * kColumnsPerWarp <= arch::kWarpSize, "a lane writes one output");
 };
 
 // Grid: (row tile, column tile).

@@ -1,5 +1,7 @@
-// GCN's kernel and tiling for each number of rows.
+// GCN's kernels and tilings, and which of them suits each number of rows.
 #pragma once
+
+#include <vector>
 
 #include "quant/gcn/few_rows.h"
 #include "quant/variant.h"
@@ -13,33 +15,120 @@ constexpr int kTeamLanes = 16;
 // Every row costs dot products, so there is a tiling for each power of two. The
 // blocks are narrow, so that there are many.
 template <class Format, int rows>
-using Narrow = Tiling<Format, rows, 2, 1, 16, rows == 1 ? 2 / Format::kPieces : 1, 1, kTeamLanes>;
+struct Narrow {
+  static constexpr TileSizes kSizes{
+      .rows = rows,
+      .team_lanes = kTeamLanes,
+      .columns_per_lane = 2,
+      .teams_along = 16,
+      .steps_per_team = rows == 1 ? 2 / Format::kPieces : 1,
+  };
+};
+
 template <class Format>
-using Rows16 = Tiling<Format, 16, 2, 2, 8, 1, 1, kTeamLanes>;
+struct Rows1 : Narrow<Format, 1> {
+  static constexpr const char* kName = "rows1";
+};
+
+template <class Format>
+struct Rows2 : Narrow<Format, 2> {
+  static constexpr const char* kName = "rows2";
+};
+
+template <class Format>
+struct Rows4 : Narrow<Format, 4> {
+  static constexpr const char* kName = "rows4";
+};
+
+template <class Format>
+struct Rows8 : Narrow<Format, 8> {
+  static constexpr const char* kName = "rows8";
+};
+
+template <class Format>
+struct Rows16 {
+  static constexpr const char* kName = "rows16";
+  static constexpr TileSizes kSizes{
+      .rows = 16,
+      .team_lanes = kTeamLanes,
+      .columns_per_lane = 2,
+      .teams_across = 2,
+      .teams_along = 8,
+  };
+};
+
 // Dequantizing a weight once for 32 rows. Wider weights leave registers for two columns.
 template <class Format>
-using Rows32 = Tiling<Format, 32, Format::kPieces == 1 ? 3 : 2, 4, 4, 1, 1, kTeamLanes>;
+struct Rows32 {
+  static constexpr const char* kName = "rows32";
+  static constexpr TileSizes kSizes{
+      .rows = 32,
+      .team_lanes = kTeamLanes,
+      .columns_per_lane = Format::kPieces == 1 ? 3 : 2,
+      .teams_across = 4,
+      .teams_along = 4,
+  };
+};
 
-template <int rows, int columns_per_warp, int loads, class Tile = FewRowTiling<rows, columns_per_warp, loads>>
-constexpr Variant kFewRows{"few_row_matmul", few_row_matmul<Tile>, rows,
-                           Tile::kColumns,   Tile::kThreads,       0};
+// fp16 weights have a kernel of their own for few rows.
+struct FewRows1 {
+  static constexpr const char* kName = "few_rows1";
+  static constexpr FewRowSizes kSizes{.rows = 1, .columns_per_warp = 2, .loads = 2};
+};
+
+struct FewRows4 {
+  static constexpr const char* kName = "few_rows4";
+  static constexpr FewRowSizes kSizes{.rows = 4, .columns_per_warp = 4, .loads = 1};
+};
+
+struct FewRows8 {
+  static constexpr const char* kName = "few_rows8";
+  static constexpr FewRowSizes kSizes{.rows = 8, .columns_per_warp = 4, .loads = 1};
+};
+
+struct FewRows16 {
+  static constexpr const char* kName = "few_rows16";
+  static constexpr FewRowSizes kSizes{.rows = kMaxFewRows, .columns_per_warp = 4, .loads = 1};
+};
+
+template <class Shape, class Tile = FewRowTiling<Shape>>
+constexpr Variant kFewRows{
+    .format_name = Fp16::kName,
+    .tiling_name = Shape::kName,
+    .kernel_name = "few_row_matmul",
+    .kernel = few_row_matmul<Tile>,
+    .tile = {.rows = Tile::kRows, .columns = Tile::kColumns, .inner = Tile::kInnerPerIteration},
+    .threads = Tile::kThreads,
+    .shared_bytes = 0,
+};
+
+template <class Format>
+std::vector<Variant> all_variants() {
+  if constexpr (Format::kIsPacked) {
+    return {kTiled<Format, Rows1>, kTiled<Format, Rows2>,  kTiled<Format, Rows4>,
+            kTiled<Format, Rows8>, kTiled<Format, Rows16>, kTiled<Format, Rows32>};
+  } else {
+    return {kFewRows<FewRows1>,  kFewRows<FewRows4>,     kFewRows<FewRows8>,
+            kFewRows<FewRows16>, kTiled<Format, Rows16>, kTiled<Format, Rows32>};
+  }
+}
 
 // `rows` counts those that meet one matrix.
 template <class Format>
-Variant variant_in(const MatmulParams& params, int rows, int multiprocessors) {
+Variant default_variant(const MatmulParams& params, int rows, int multiprocessors) {
   if constexpr (Format::kIsPacked) {
-    if (rows <= 1) return kVariant<Narrow<Format, 1>>;
-    if (rows <= 2) return kVariant<Narrow<Format, 2>>;
-    if (rows <= 4) return kVariant<Narrow<Format, 4>>;
-    if (rows <= 8) return kVariant<Narrow<Format, 8>>;
+    if (rows <= 1) return kTiled<Format, Rows1>;
+    if (rows <= 2) return kTiled<Format, Rows2>;
+    if (rows <= 4) return kTiled<Format, Rows4>;
+    if (rows <= 8) return kTiled<Format, Rows8>;
   } else {
-    if (rows <= 1) return kFewRows<1, 2, 2>;
-    if (rows <= 4) return kFewRows<4, 4, 1>;
-    if (rows <= 8) return kFewRows<8, 4, 1>;
-    if (rows <= kMaxFewRows) return kFewRows<kMaxFewRows, 4, 1>;
+    if (rows <= 1) return kFewRows<FewRows1>;
+    if (rows <= 4) return kFewRows<FewRows4>;
+    if (rows <= 8) return kFewRows<FewRows8>;
+    if (rows <= kMaxFewRows) return kFewRows<FewRows16>;
   }
-  const Variant wide = kVariant<Rows32<Format>>;
-  return rows > 16 && wide.blocks(params) >= 2 * multiprocessors ? wide : kVariant<Rows16<Format>>;
+  const Variant wide = kTiled<Format, Rows32>;
+  return rows > 16 && wide.blocks(params) >= 2 * multiprocessors ? wide : kTiled<Format, Rows16>;
 }
 
 }  // namespace longtail::quant

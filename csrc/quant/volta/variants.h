@@ -1,5 +1,7 @@
-// Volta's tiling for each number of rows.
+// Volta's tilings, and which of them suits each number of rows.
 #pragma once
+
+#include <vector>
 
 #include "quant/variant.h"
 
@@ -8,30 +10,84 @@ namespace longtail::quant {
 // Few rows are bound by bandwidth: narrow blocks, so that there are many, with
 // eight warps that each keep 1 or 2 KB of weights in flight.
 template <class Format>
-using Rows8 = Tiling<Format, 8, 1, 1, 8, 4 / Format::kPieces, 2, mma884::kLanes>;
+struct Rows8 {
+  static constexpr const char* kName = "rows8";
+  static constexpr TileSizes kSizes{
+      .rows = 8,
+      .team_lanes = mma884::kLanes,
+      .teams_along = 8,
+      .steps_per_team = 4 / Format::kPieces,
+      .resident_blocks = 2,
+  };
+};
+
 template <class Format>
-using Rows16 = Tiling<Format, 16, 1, 1, 8, max_of(1, 2 / Format::kPieces), 2, mma884::kLanes>;
+struct Rows16 {
+  static constexpr const char* kName = "rows16";
+  static constexpr TileSizes kSizes{
+      .rows = 16,
+      .team_lanes = mma884::kLanes,
+      .teams_along = 8,
+      .steps_per_team = max_of(1, 2 / Format::kPieces),
+      .resident_blocks = 2,
+  };
+};
+
 template <class Format>
-using Rows32 = Tiling<Format, 32, 1, 1, 8, max_of(1, 2 / Format::kPieces), 1, mma884::kLanes>;
+struct Rows32 {
+  static constexpr const char* kName = "rows32";
+  static constexpr TileSizes kSizes{
+      .rows = 32,
+      .team_lanes = mma884::kLanes,
+      .teams_along = 8,
+      .steps_per_team = max_of(1, 2 / Format::kPieces),
+  };
+};
 
 // Many rows are bound by the tensor cores, if each input fragment that is read
 // from shared memory meets two panels. Wider weights leave registers for one.
 template <class Format>
 constexpr int kPanelsForManyRows = Format::kPieces == 1 ? 2 : 1;
+
 template <class Format>
-using Rows64Wide = Tiling<Format, 64, kPanelsForManyRows<Format>, 4, 1, 2, 2, mma884::kLanes>;
+struct Rows64Wide {
+  static constexpr const char* kName = "rows64_wide";
+  static constexpr TileSizes kSizes{
+      .rows = 64,
+      .team_lanes = mma884::kLanes,
+      .columns_per_lane = kPanelsForManyRows<Format>,
+      .teams_across = 4,
+      .steps_per_team = 2,
+      .resident_blocks = 2,
+  };
+};
+
 // For when there would be too few wide blocks to fill the card.
 template <class Format>
-using Rows64Deep = Tiling<Format, 64, kPanelsForManyRows<Format>, 1, 8, 1, 1, mma884::kLanes>;
+struct Rows64Deep {
+  static constexpr const char* kName = "rows64_deep";
+  static constexpr TileSizes kSizes{
+      .rows = 64,
+      .team_lanes = mma884::kLanes,
+      .columns_per_lane = kPanelsForManyRows<Format>,
+      .teams_along = 8,
+  };
+};
+
+template <class Format>
+std::vector<Variant> all_variants() {
+  return {kTiled<Format, Rows8>, kTiled<Format, Rows16>, kTiled<Format, Rows32>,
+          kTiled<Format, Rows64Wide>, kTiled<Format, Rows64Deep>};
+}
 
 // `rows` counts those that meet one matrix.
 template <class Format>
-Variant variant_in(const MatmulParams& params, int rows, int multiprocessors) {
-  if (rows <= 8) return kVariant<Rows8<Format>>;
-  if (rows <= 16) return kVariant<Rows16<Format>>;
-  if (rows <= 32) return kVariant<Rows32<Format>>;
-  const Variant wide = kVariant<Rows64Wide<Format>>;
-  return wide.blocks(params) >= 2 * multiprocessors ? wide : kVariant<Rows64Deep<Format>>;
+Variant default_variant(const MatmulParams& params, int rows, int multiprocessors) {
+  if (rows <= 8) return kTiled<Format, Rows8>;
+  if (rows <= 16) return kTiled<Format, Rows16>;
+  if (rows <= 32) return kTiled<Format, Rows32>;
+  const Variant wide = kTiled<Format, Rows64Wide>;
+  return wide.blocks(params) >= 2 * multiprocessors ? wide : kTiled<Format, Rows64Deep>;
 }
 
 }  // namespace longtail::quant

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.quant.packing import pack
+from vllm.longtail.kernels.packing import pack
 
 Tensor = torch.Tensor
 
@@ -94,9 +94,10 @@ def _four_bit_matmul(device: str) -> float:
     codes = torch.randint(16, (columns, inner), dtype=torch.uint8)
     scales, x = _normal(columns, inner // group) / 8, _normal(rows, inner)
     weights = (codes.double() - 8) * scales.repeat_interleave(group, dim=1)
-    packed = pack(codes, scales, None, bits=4)
+    packed = pack(codes, scales, None, "int4")
     output = _nans(device, rows, columns)
-    inputs = (each.to(device) for each in (x, packed.weight, packed.scales))
+    weight = (each.to(device) for each in (packed.weight, packed.scales))
+    inputs = (x.to(device), "int4", *weight)
     torch.ops.longtail.weight_only_matmul(output, *inputs, None, group)
     return _relative_error(output, x.double() @ weights.T)
 

@@ -1,5 +1,6 @@
 """Our compiled kernels, which appear as `torch.ops.longtail` once loaded."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -12,13 +13,16 @@ _GCN_ON_HOST = LIBRARY.with_name("_C_gcn.so")
 
 def is_loaded() -> bool:
     """Whether some build of the ops is registered. A process can hold only one."""
-    return hasattr(torch.ops.longtail, "paged_attention")
+    return hasattr(torch.ops.longtail, "kernel_family")
 
 
 def loaded_family() -> str | None:
-    if not is_loaded():
-        return None
-    return "gcn" if hasattr(torch.ops.longtail, "few_row_matmul") else "volta"
+    return _family() if is_loaded() else None
+
+
+@cache
+def _family() -> str:
+    return torch.ops.longtail.kernel_family()
 
 
 def load(family: str | None = None) -> None:

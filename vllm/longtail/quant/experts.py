@@ -35,11 +35,13 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         self,
         moe_config: FusedMoEConfig,
         quant_config: FusedMoEQuantConfig,
+        format: str = "fp16",
         group_sizes: tuple[int, int] | None = None,
         gains: tuple[torch.Tensor | None, ...] = (None, None),
     ) -> None:
         """`gains` are headroom.py's, for activations other than float16."""
         super().__init__(moe_config, quant_config)
+        self.format = format
         self.group_sizes = group_sizes or (
             moe_config.hidden_dim,
             moe_config.intermediate_size_per_partition,
@@ -149,7 +151,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         _multiply(
             gate_up,
             hidden_states.contiguous(),
-            (w1, self.w1_scale, self.w1_zp, self.group_sizes[0]),
+            (self.format, w1, self.w1_scale, self.w1_zp, self.group_sizes[0]),
             *(ids, None, self.w1_bias, self.gains[0]),
         )
         self.activation(activation, workspace13, gate_up)
@@ -160,7 +162,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         _multiply(
             down,
             workspace13,
-            (w2, self.w2_scale, self.w2_zp, self.group_sizes[1]),
+            (self.format, w2, self.w2_scale, self.w2_zp, self.group_sizes[1]),
             *(ids, None if apply_router_weight_on_input else route_weights),
             *(self.w2_bias, self.gains[1]),
         )

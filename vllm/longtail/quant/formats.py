@@ -57,6 +57,11 @@ class Scheme:
         return self.format.packed_along is None
 
     @property
+    def kernel_format(self) -> str:
+        """What the ops call these weights, once they are packed."""
+        return "fp8" if self.is_float8 else f"int{self.bits}"
+
+    @property
     def has_zero_points(self) -> bool:
         return self.format.zeros is not None and not self.is_symmetric
 

@@ -29,6 +29,7 @@ class WeightOnlyKernel(MPLinearKernel):
         self.shard = shard
         # Plain attributes, so that torch.compile has nothing to trace.
         self.outputs, self.group_size = shard.outputs, shard.group_size
+        self.format = shard.scheme.kernel_format
         kernels.load(selection.family())
 
     @classmethod
@@ -74,6 +75,7 @@ class WeightOnlyKernel(MPLinearKernel):
         torch.ops.longtail.weight_only_matmul(
             output,
             rows.contiguous(),
+            self.format,
             packed.weight,
             packed.scales,
             packed.zeros,

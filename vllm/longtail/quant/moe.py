@@ -91,7 +91,11 @@ class WeightOnlyMoEMethod(FusedMoEMethodBase):
             self.moe,
             GroupedExperts,
             layer._expert_routing_tables(),
-            experts_kwargs={"group_sizes": group_sizes, "gains": gains},
+            experts_kwargs={
+                "format": self.scheme.kernel_format,
+                "group_sizes": group_sizes,
+                "gains": gains,
+            },
         )
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from vllm.longtail.kernels.packing import PackedWeights, pack
 from vllm.longtail.quant import formats
-from vllm.longtail.quant.packing import PackedWeights, pack
 from vllm.longtail.quant.shard import Shard
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
@@ -134,7 +134,7 @@ def _pack(
         formats.read_codes(scheme, weight),
         formats.read_scales(scheme, scales),
         points,
-        scheme.bits,
+        scheme.kernel_format,
     )
     no_zeros = weight.new_empty(0, dtype=torch.uint8)
     kept_zeros = no_zeros if packed.zeros is None else packed.zeros

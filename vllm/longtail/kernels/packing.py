@@ -11,26 +11,34 @@ _PIECE_BYTES = 16
 # The kernel reads an E4M3 byte as its value over this.
 _FLOAT8_FACTOR = 256
 _FLOAT8_NAN = 0x7F
+# For each quantized format, the dtype of its codes and that of its packed weights.
+_DTYPES = {
+    "int4": (torch.uint8, torch.int32),
+    "int8": (torch.uint8, torch.uint8),
+    "fp8": (torch.float8_e4m3fn, torch.float8_e4m3fn),
+}
+FORMATS = (*_DTYPES, "fp16")
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    weight: torch.Tensor  # its dtype tells the op the format
+    weight: torch.Tensor
     scales: torch.Tensor
     zeros: torch.Tensor | None
 
 
 def pack(
-    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, bits: int
+    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, format: str
 ) -> PackedWeights:
     """Pack weights whose value is (code - zero) * scale.
 
     `codes` is [..., columns, inner], of unsigned bytes or float8_e4m3fn. `scales` and
     `zeros` are [..., columns, groups]. With no zeros, the middle code stands for 0.
     """
-    is_float8 = codes.dtype == torch.float8_e4m3fn
-    if (codes.dtype, bits) not in _FORMATS:
-        raise ValueError(f"cannot pack {bits}-bit weights held as {codes.dtype}")
+    is_float8 = format == "fp8"
+    code_dtype, packed_dtype = _DTYPES[format]
+    if codes.dtype != code_dtype:
+        raise ValueError(f"cannot pack {format} weights held as {codes.dtype}")
     data = codes.view(torch.uint8)
     if is_float8 and ((data & _FLOAT8_NAN) == _FLOAT8_NAN).any():
         raise ValueError("the fp8 weights hold NaN. Download the checkpoint again.")
@@ -44,21 +52,14 @@ def pack(
         raise ValueError("a zero point is outside 0 to 255: the checkpoint is damaged")
 
     data = pad(data, (0, -data.shape[-1] % _STEP_SIZE))
-    if bits == 4:
+    if format == "int4":
         data = _two_to_a_byte(data)
     weight = _by_panel(data).unflatten(-1, (-1, _PIECE_BYTES)).transpose(-3, -2)
     return PackedWeights(
-        weight.contiguous().view(_FORMATS[codes.dtype, bits]),
+        weight.contiguous().view(packed_dtype),
         _by_panel(half_scales).mT.contiguous(),
         None if zeros is None else _by_panel(zeros.byte()).mT.contiguous(),
     )
-
-
-_FORMATS = {
-    (torch.uint8, 4): torch.int32,
-    (torch.uint8, 8): torch.uint8,
-    (torch.float8_e4m3fn, 8): torch.float8_e4m3fn,
-}
 
 
 def _two_to_a_byte(codes: torch.Tensor) -> torch.Tensor:
