@@ -21,7 +21,8 @@ constexpr int kStepSize = 32;
 // The most rows that the few-row kernel takes.
 constexpr int kMaxFewRows = 16;
 
-// The compiler holds each switch on this to list every case.
+// A switch on the format has no default, so that a new format cannot be left out.
+#pragma GCC diagnostic error "-Wswitch"
 enum class Format { kInt4, kInt8, kFp8, kFp16 };
 constexpr Format kFormats[] = {Format::kInt4, Format::kInt8, Format::kFp8, Format::kFp16};
 

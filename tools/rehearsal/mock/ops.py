@@ -83,4 +83,7 @@ def route_our_kernels() -> None:
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, op = name.partition("::")
         if namespace == "longtail" and name not in op_handlers:
-            op_handlers[name] = partial(_call_ours, getattr(torch.ops.longtail, op))
+            packet = getattr(torch.ops.longtail, op)
+            # An op with a result only describes the library, and launches nothing.
+            if not packet.default._schema.returns:
+                op_handlers[name] = partial(_call_ours, packet)
