@@ -15,6 +15,7 @@ from vllm.longtail.doctor import all_reduce, amd, gather
 from vllm.longtail.doctor.all_reduce import NO_P2P, AllReduce, time_all_reduce
 from vllm.longtail.doctor.step_rules import bad_all_reduce
 from vllm.longtail.doctor.steps import Failure
+from vllm.longtail.hardware.table import TARGETS
 
 
 @pytest.fixture
@@ -29,8 +30,7 @@ def dcus(tmp_path, monkeypatch):
             tmp_path, [K100_AI | {"device": {"numa_node": s}} for s in sockets]
         )
         facts = gather.gather(amd.read_driver(), {})
-        (target,) = (t for t in facts.wheel.all_targets if t.name == "gfx928")
-        return replace(facts, wheel=replace(facts.wheel, target=target))
+        return replace(facts, wheel=replace(facts.wheel, target=TARGETS["gfx928"]))
 
     return describe
 

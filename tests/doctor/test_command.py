@@ -34,7 +34,15 @@ def test_healthy_v100s_get_the_engines_own_choices(machine):
     report = json.loads(result.stdout)
     assert not codes(report), report["findings"]
     assert (result.returncode, report["ok"], report["version"]) == (0, True, 1)
-    assert report["wheel"]["target"]["name"] == "sm70"
+    assert report["wheel"]["target"] == {
+        "name": "sm70",
+        "hardware": "V100, Titan V",
+        "cards": ["sm70"],
+        "cuda_major": 12,
+        "torch_index": "https://download.pytorch.org/whl/cu126",
+        "compiled": True,
+        "needs_dtk": False,
+    }
     assert report["wheel"]["libraries"] == {"vllm/_C_stable_libtorch.abi3.so": ["sm70"]}
     assert (report["driver"]["version"], report["driver"]["cuda"]) == (
         "570.172.08",

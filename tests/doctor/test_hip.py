@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 
 from tests.doctor.hip_machine import INTEGRATED, K100_AI, MI50, Z100L, write_machine
-from vllm.longtail.doctor import amd, gather
-from vllm.longtail.doctor.facts import Driver, Facts, Host, Torch, Wheel
+from vllm.longtail.doctor import amd
+from vllm.longtail.doctor.facts import Facts, Host, Torch, Wheel
 from vllm.longtail.doctor.rules import diagnose
+from vllm.longtail.hardware import kfd
+from vllm.longtail.hardware.table import TARGETS
 
-TARGETS = {t.name: t for t in gather.gather(Driver(), {}).wheel.all_targets}
 BUILDS = {"torch": "2.11.0+das.opt1.dtk2610", "triton": "3.6.0+das.dtk2610"}
 TORCH = Torch("2.11.0", None, ("gfx906", "gfx928"), {}, "2.2.6", "7.2.0", BUILDS)
 HOST = Host("/bin/python", "3.12", False, False, None, "/bin/gcc", "/include", 2**33)
@@ -38,11 +39,11 @@ def examine(tmp_path, monkeypatch):
             shutil.rmtree(tmp_path / without)
         # Permissions do not bind root, who may be running the tests.
         monkeypatch.setattr(
-            amd, "_may_open", lambda path: path.exists() and path.name not in denied
+            kfd, "may_open", lambda path: path.exists() and path.name not in denied
         )
-        driver, rows = amd.read_driver(), tuple(TARGETS.values())
+        driver = amd.read_driver()
         row = TARGETS[target.partition(".")[0]]
-        installed = Wheel(f"0.36.0+longtail1.{target}", row, rows, (), {})
+        installed = Wheel(f"0.36.0+longtail1.{target}", row, (), {})
         toolkit = amd.installed_toolkit({})
         facts = Facts(
             replace(installed, **wheel or {}),

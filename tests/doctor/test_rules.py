@@ -1,16 +1,15 @@
-"""Facts to findings, with the table of targets that the build wrote."""
+"""Facts to findings, for NVIDIA's cards and the cpu wheel."""
 
 import shlex
 from dataclasses import replace
 
 import pytest
 
-from tools.packaging.targets import TARGETS
-from vllm.longtail.doctor import gather, nvidia
+from vllm.longtail.doctor import nvidia
 from vllm.longtail.doctor.facts import Card, Driver, Facts, Host, Torch, Wheel
 from vllm.longtail.doctor.rules import diagnose
+from vllm.longtail.hardware.table import TARGETS
 
-INSTALLED = {t.name: t for t in gather.gather(Driver(), {}).wheel.all_targets}
 PINS = ("torch==2.14.0+cu126", "torchvision==0.29.2+cu126")
 TORCH = Torch("2.14.0+cu126", "12.6", ("sm60", "sm70", "sm80"), {}, "2.2.6")
 HOST = Host("/my env/python", "3.12", False, False, None, "/bin/gcc", "/include", 2**33)
@@ -20,9 +19,8 @@ NEWER_CODE = ("sm75", "sm80", "compute120")
 
 def examine(cards=("sm70",), target="sm70", environment=None, driver=None, **changes):
     found = tuple(Card(i, "Card", a, None, f"GPU-{i}abc") for i, a in enumerate(cards))
-    row, rows = INSTALLED.get(target), tuple(INSTALLED.values())
     facts = Facts(
-        wheel=Wheel(f"0.36.0+longtail1.{target}", row, rows, PINS, {}),
+        wheel=Wheel(f"0.36.0+longtail1.{target}", TARGETS.get(target), PINS, {}),
         torch=TORCH,
         driver=replace(driver or Driver("570.172.08", "12.8"), cards=found),
         selection=nvidia.select(found, environment or {}),
@@ -42,12 +40,6 @@ def torch(**changes):
 
 def host(**changes):
     return {"host": replace(HOST, **changes)}
-
-
-def test_the_wheel_carries_the_builds_table():
-    assert {name: row.cards for name, row in INSTALLED.items()} == {
-        name: target.cards for name, target in TARGETS.items()
-    }
 
 
 @pytest.mark.parametrize(

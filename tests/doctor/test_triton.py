@@ -13,9 +13,9 @@ from vllm.longtail.doctor import gather, triton_kernel
 from vllm.longtail.doctor.facts import Driver
 from vllm.longtail.doctor.step_rules import triton_fails
 from vllm.longtail.doctor.steps import Failure, run_each
+from vllm.longtail.hardware.table import TARGETS
 
 FACTS = gather.gather(Driver(), {})
-TARGETS = {target.name: target for target in FACTS.wheel.all_targets}
 
 
 def finding(failure, target):

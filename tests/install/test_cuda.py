@@ -19,7 +19,7 @@ from tools.sm70.toolkit import find_toolkit
 from tools.upstream import history
 from tools.upstream.fetch import fetch_wheel
 from vllm.longtail.doctor import fatbin
-from vllm.longtail.doctor.architectures import runs_on
+from vllm.longtail.hardware.architectures import runs_on
 
 CHECKOUT = Checkout()
 

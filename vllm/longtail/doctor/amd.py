@@ -1,15 +1,11 @@
-"""Read AMD's and Hygon's cards from their kernel driver's files, without starting HIP.
+"""AMD's and Hygon's driver, the cards that the environment selects, and the toolkit."""
 
-Both drivers publish the same topology. amdsmi and hy-smi are not asked: an image may
-have neither.
-"""
-
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vllm.longtail.platform.chips import CHIPS
+from vllm.longtail.hardware import kfd
+from vllm.longtail.hardware.table import CHIPS
 
 from .facts import UNKNOWN_CHIP, Card, Driver, Selection
 
@@ -17,9 +13,6 @@ ROOT = Path("/")
 NO_DEVICE = "/dev/kfd does not exist"
 # The runtime applies the first, and numbers what is left for one of the others.
 VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-# The driver's name for the chip. HIP calls it gfx906, whose code it runs wrongly.
-Z100L = "gfx916"
-_HYGON_VENDOR = 0x1D94
 _MODULES = {"AMD": ("amdgpu",), "Hygon": ("hycu", "hydcu")}
 
 
@@ -27,32 +20,23 @@ def read_driver() -> Driver:
     device = ROOT / "dev/kfd"
     if not device.exists():
         return Driver(vendor="AMD", error=NO_DEVICE)
-    nodes = ROOT.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*")
-    # The node of a card that a container was not given cannot be read.
-    found = {n: _properties(n) for n in sorted(nodes, key=lambda n: int(n.name))}
-    gpus = {node: facts for node, facts in found.items() if facts.get("simd_count")}
-    renderers = {
-        node: ROOT / f"dev/dri/renderD{facts.get('drm_render_minor')}"
-        for node, facts in gpus.items()
-    }
-    # The runtime passes over a card whose render node it cannot open.
-    usable = [node for node in gpus if _may_open(renderers[node])]
-    needed = [device] if usable else [device, *renderers.values()]
-    denied = (p for p in needed if p.exists() and not _may_open(p))
-    is_hygon = any(facts.get("vendor_id") == _HYGON_VENDOR for facts in gpus.values())
-    vendor = "Hygon" if is_hygon else "AMD"
-    versions = (_read(ROOT / "sys/module" / m / "version") for m in _MODULES[vendor])
+    topology = kfd.read_gpus(ROOT)
+    gpus = topology or []
+    closed = [gpu.render_node for gpu in gpus if not kfd.may_open(gpu.render_node)]
+    denied = (p for p in [device, *closed] if p.exists() and not kfd.may_open(p))
+    vendor = "Hygon" if any(gpu.vendor == "Hygon" for gpu in gpus) else "AMD"
+    modules = (ROOT / "sys/module" / name for name in _MODULES[vendor])
+    versions = (kfd.read_file(module / "version") for module in modules)
     error = None
-    if not any(found.values()):
+    if topology is None:
         error = "its topology in /sys/class/kfd"
-    elif gpus and not usable:
+    elif closed:
         error = "the cards' render nodes in /dev/dri"
     return Driver(
         vendor=vendor,
         version=next(filter(None, versions), None),
         error=error,
-        # With no render node at all, this driver may work otherwise: list every card.
-        cards=tuple(_card(i, n, gpus[n]) for i, n in enumerate(usable or gpus)),
+        cards=tuple(_card(index, gpu) for index, gpu in enumerate(gpus)),
         denied=next((f"/{path.relative_to(ROOT)}" for path in denied), None),
     )
 
@@ -81,51 +65,21 @@ def installed_toolkit(environment: Mapping[str, str]) -> str | None:
     named = environment.get("ROCM_PATH")
     for root in [Path(named)] if named else [ROOT / "opt/dtk", ROOT / "opt/rocm"]:
         for product, name in (("DTK", "rocm_version"), ("ROCm", "version")):
-            if release := re.search(r"\d+(\.\d+)+", _read(root / ".info" / name)):
+            text = kfd.read_file(root / ".info" / name)
+            if release := re.search(r"\d+(\.\d+)+", text):
                 return f"{product} {release[0]}"
     return None
 
 
-def _card(index: int, node: Path, facts: dict[str, int]) -> Card:
-    major, rest = divmod(facts.get("gfx_target_version", 0), 10000)
-    architecture = _chip_name(major, *divmod(rest, 100))
-    override = os.environ.get("HSA_OVERRIDE_GFX_VERSION", "")
-    # Images for the MI50 set this, which must not let a Z100L pass for one.
-    if re.fullmatch(r"\d{1,2}\.\d{1,2}\.\d{1,2}", override) and architecture != Z100L:
-        architecture = _chip_name(*map(int, override.split(".")))
-    device = ROOT / f"sys/class/drm/renderD{facts.get('drm_render_minor')}/device"
+def _card(index: int, gpu: kfd.Gpu) -> Card:
+    architecture = gpu.architecture or UNKNOWN_CHIP
     chip = CHIPS.get(architecture)
-    name = _read(device / "product_name") or (chip and chip.cards)
-    memory = sum(
-        _properties(bank).get("size_in_bytes", 0) for bank in node.glob("mem_banks/*")
-    )
-    unique, numa_node = facts.get("unique_id"), _read(device / "numa_node")
     return Card(
         index=index,
-        name=name or _read(node / "name"),
+        name=gpu.product_name or (chip.cards if chip else gpu.node_name),
         architecture=architecture,
-        memory_bytes=memory or None,
-        uuid=f"GPU-{unique:016x}" if unique else None,
-        wave_size=facts.get("wave_front_size"),
-        numa_node=int(numa_node) if numa_node.isdecimal() else None,
+        memory_bytes=gpu.memory_bytes,
+        uuid=gpu.uuid,
+        wave_size=gpu.wave_size,
+        numa_node=gpu.numa_node,
     )
-
-
-def _chip_name(major: int, minor: int, stepping: int) -> str:
-    return f"gfx{major}{minor:x}{stepping:x}" if major else UNKNOWN_CHIP
-
-
-def _may_open(path: Path) -> bool:
-    return os.access(path, os.R_OK | os.W_OK)
-
-
-def _properties(folder: Path) -> dict[str, int]:
-    pairs = re.findall(r"(\w+) (\d+)", _read(folder / "properties"))
-    return {name: int(value) for name, value in pairs}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

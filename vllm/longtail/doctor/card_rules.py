@@ -2,30 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 
-from . import amd
-from .architectures import capability
-from .facts import Card, Facts, Target
+from vllm.longtail.hardware.architectures import capability, upstream_target
+from vllm.longtail.hardware.table import CHIPS, TARGETS, UNSUPPORTED_CHIPS, Target
+
+from .facts import Card, Facts
 from .findings import Finding, Severity
 from .remedies import Remedy, install_wheel, pip, select_cards
 
 # From NVIDIA's table of minor version compatibility: CUDA major -> driver branch.
 _FIRST_DRIVER_BRANCH = {12: 525, 13: 580}
-# It runs CUDA 12 and 13, and is the last to support Volta.
-_INSTALL_DRIVER = (
-    "Install the proprietary driver of branch 580 on the host, and reboot. The open "
-    "kernel modules and later branches do not support Volta. On Ubuntu",
-    "sudo apt install nvidia-driver-580-server",
-)
-_INSTALL_ANY_DRIVER = (
-    "Install a driver of branch 580 or later on the host, and reboot. On Ubuntu",
-    _INSTALL_DRIVER[1],
-)
-_FIRST_UPSTREAM_CAPABILITY = 75
 
 
 def no_card(facts: Facts, target: Target) -> Iterator[Finding]:
     driver = facts.driver
-    if driver.cards or not target.cards:
+    if driver.cards or not target.chips:
         return
     why = f"NVML says: {driver.error}" if driver.error else "The driver lists none"
     remedy = _install_driver(target)
@@ -44,7 +34,7 @@ def no_card(facts: Facts, target: Target) -> Iterator[Finding]:
 
 
 def faulty_card(facts: Facts, target: Target) -> Iterator[Finding]:
-    if target.cards and facts.driver.cards and facts.driver.error:
+    if target.chips and facts.driver.cards and facts.driver.error:
         problem = f"The driver cannot read {facts.driver.error}."
         remedy = "Look for its fault in the kernel's log", "sudo dmesg | grep NVRM"
         yield Finding("faulty-card", Severity.WARNING, problem, *remedy)
@@ -64,14 +54,11 @@ def wrong_wheel(facts: Facts, target: Target) -> Iterator[Finding]:
     if any(map(facts.served, facts.driver.cards)):
         return
     # Hiding the cards is a way to say that the cpu wheel is meant.
-    cards = facts.driver.cards if target.cards else facts.visible_cards
+    cards = facts.driver.cards if target.chips else facts.visible_cards
     right = [
-        other
-        for card in cards
-        for other in facts.wheel.all_targets
-        if card.architecture in other.cards
+        TARGETS[CHIPS[c.architecture].target] for c in cards if c.architecture in CHIPS
     ]
-    if not target.cards:
+    if not target.chips:
         if right:
             problem = f"The {target.name} wheel leaves {_listed(cards)} idle."
             remedy = install_wheel(facts, right[0])
@@ -107,7 +94,7 @@ def mixed_cards(facts: Facts, target: Target) -> Iterator[Finding]:
 
 
 def old_driver(facts: Facts, target: Target) -> Iterator[Finding]:
-    driver, needed = facts.driver, target.cuda_major
+    driver, needed = facts.driver, target.toolkit.cuda_major
     if needed is None or driver.vendor != "NVIDIA" or facts.host.cuda_compatibility:
         return
     branch = _FIRST_DRIVER_BRANCH[needed]
@@ -123,30 +110,38 @@ def old_driver(facts: Facts, target: Target) -> Iterator[Finding]:
 
 
 def _install_driver(target: Target) -> Remedy:
-    return _INSTALL_DRIVER if "sm70" in target.cards else _INSTALL_ANY_DRIVER
+    if chip := next((chip for chip in target.chips if chip.last_driver_branch), None):
+        branch = chip.last_driver_branch
+        sentence = (
+            f"Install the proprietary driver of branch {branch} on the host, and "
+            "reboot. The open kernel modules and later branches do not support "
+            f"{chip.cards}"
+        )
+    else:
+        branch = max(_FIRST_DRIVER_BRANCH.values())
+        sentence = (
+            f"Install a driver of branch {branch} or later on the host, and reboot"
+        )
+    return f"{sentence}. On Ubuntu", f"sudo apt install nvidia-driver-{branch}-server"
 
 
 def _no_target(facts: Facts) -> Remedy:
-    newest = max(capability(card.architecture) for card in facts.driver.cards)
-    if any(card.architecture == amd.Z100L for card in facts.driver.cards):
-        sentence = (
-            "No wheel of ours is for a Hygon Z100L. It passes for gfx906, but an owner "
-            "reports that its exp and reciprocal then give wrong answers without an "
-            "error. Remove this wheel"
-        )
-        return sentence, pip(facts, "uninstall", "vllm")
+    architectures = [card.architecture for card in facts.driver.cards]
+    if chip := next(filter(None, map(UNSUPPORTED_CHIPS.get, architectures)), None):
+        sentence = f"No wheel of ours is for a {chip.cards}. {chip.reason}"
+        return f"{sentence} Remove this wheel", pip(facts, "uninstall", "vllm")
     if facts.driver.vendor != "NVIDIA":
         sentence = (
             "No wheel of ours is for this card, but upstream vLLM has builds for AMD's "
             "newer ones. To install one, first remove ours"
         )
         return sentence, pip(facts, "uninstall", "vllm")
-    if newest >= _FIRST_UPSTREAM_CAPABILITY:
+    if any(map(upstream_target, architectures)):
         release = facts.wheel.version.partition("+")[0]
         # === leaves out our own wheels, whose version only adds a local part.
         command = pip(facts, "install", "--force-reinstall", f"vllm==={release}")
         return "Upstream vLLM supports this card. Install it instead", command
-    cpu = next(target for target in facts.wheel.all_targets if not target.cards)
+    cpu = next(target for target in TARGETS.values() if not target.chips)
     sentence, command = install_wheel(facts, cpu)
     return f"No wheel supports this card. {sentence}", command
 

@@ -4,13 +4,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .facts import Facts, Target
+from vllm.longtail.hardware.table import Target
+
+from .facts import Facts
 from .remedies import (
     Remedy,
     enlarge_shared_memory,
     install_compiler,
     install_torch,
     pip,
+    torch_image,
 )
 from .steps import Failure
 
@@ -37,13 +40,13 @@ def _free_the_card(facts: Facts, target: Target) -> Remedy:
 def _replace_rocblas(facts: Facts, target: Target) -> Remedy:
     sentence, command = install_torch(facts, target)
     lack = f"This torch's rocBLAS has no kernels for {target.name}"
-    if target.name == "gfx906":
+    if torch_image(target):
         lack += ", like that of pytorch.org's wheels for ROCm 7.2"
     return f"{lack}. {sentence}", command
 
 
 def _replace_triton(facts: Facts, target: Target) -> Remedy:
-    if target.needs_dtk:
+    if target.toolkit.is_dtk:
         sentence = (
             f"Only a Triton of Hygon's can compile for {target.name}, and not all "
             "do: recent ones leave out the K100 (gfx926). Take one that lists this "

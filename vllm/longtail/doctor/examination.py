@@ -8,9 +8,11 @@ from typing import TypeVar
 
 import torch
 
+from vllm.longtail.hardware.table import Target
+
 from . import step_rules
 from .all_reduce import AllReduce, time_all_reduce
-from .facts import Card, Driver, Facts, Target
+from .facts import Card, Driver, Facts
 from .findings import Finding, fatal
 from .gather import gather, read_driver, read_packages
 from .paths import Paths, choose_paths
@@ -64,7 +66,7 @@ def examine(seconds: float) -> Examination:
         return examination
 
     _test_numpy(examination, target, seconds)
-    if target.compiled:
+    if target.toolkit.is_compiled:
         _test_our_kernels(examination, target, seconds)
     if not obstacles and not _has_faulty_card(examination):
         _test_triton(examination, target, seconds)

@@ -2,32 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from vllm.longtail.hardware.table import Target
+
 # The architecture of a card whose driver is too old to name it.
 UNKNOWN_CHIP = "unknown"
-
-
-@dataclass(frozen=True)
-class Target:
-    """A row of the build's table of targets."""
-
-    name: str
-    hardware: str
-    cards: tuple[str, ...]  # the architectures that it serves; none for the cpu
-    cuda_major: int | None
-    torch_index: str | None  # where its torch is, if not with the other packages
-    compiled: bool = True  # if not, it has upstream's binaries and none of our kernels
-    needs_dtk: bool = False  # only Hygon's compiler knows its chip
-
-    @property
-    def is_hip(self) -> bool:
-        return self.name.startswith("gfx")
 
 
 @dataclass(frozen=True)
 class Wheel:
     version: str
     target: Target | None
-    all_targets: tuple[Target, ...]
     torch_requirements: tuple[str, ...]  # of torch, and what is built with it
     # Each of our libraries that holds GPU code, with the architectures of that code.
     libraries: dict[str, tuple[str, ...]]
@@ -118,5 +102,5 @@ class Facts:
     def served(self, card: Card) -> bool:
         target = self.wheel.target
         if target and card.architecture == UNKNOWN_CHIP:
-            return target.is_hip
-        return bool(target and card.architecture in target.cards)
+            return target.toolkit.is_hip
+        return bool(target and card.architecture in target.architectures)

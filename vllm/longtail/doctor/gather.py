@@ -1,6 +1,5 @@
 """Collect the facts. Nothing here initialises CUDA or HIP, or loads vLLM's platform."""
 
-import json
 import os
 import re
 import shutil
@@ -15,14 +14,12 @@ import torch
 import vllm
 from vllm import envs
 from vllm.longtail.common.add_ons import ADD_ONS
+from vllm.longtail.hardware.architectures import capability
+from vllm.longtail.hardware.table import CHIPS, target_of
 
 from . import amd, fatbin, nvidia
-from .architectures import capability
-from .facts import Driver, Facts, Host, Target, Torch, Wheel
+from .facts import Driver, Facts, Host, Torch, Wheel
 
-# The build writes this from its own table.
-TARGETS_FILE = Path(vllm.__file__).with_name("_longtail_targets.json")
-_TARGETS_VERSION = 1
 _TORCH_PIN = re.compile(r"torch(audio|vision)?==[^;]+")
 # Packages whose kernels the engine or a model may launch.
 _GPU_PACKAGES = re.compile(
@@ -40,15 +37,13 @@ def gather(driver: Driver, packages: dict[str, tuple[str, ...]]) -> Facts:
 
 def read_driver() -> Driver:
     """That of the wheel's vendor, unless only the other has a card with a wheel."""
-    targets = _targets()
-    target = _target_of(metadata.distribution("vllm").version, targets)
-    own, other = (amd, nvidia) if target and target.is_hip else (nvidia, amd)
+    target = target_of(metadata.version("vllm"))
+    own, other = (amd, nvidia) if target and target.toolkit.is_hip else (nvidia, amd)
     driver = own.read_driver()
     if driver.cards:
         return driver
     foreign = other.read_driver()
-    served = {architecture for row in targets for architecture in row.cards}
-    return foreign if any(c.architecture in served for c in foreign.cards) else driver
+    return foreign if any(c.architecture in CHIPS for c in foreign.cards) else driver
 
 
 def read_packages() -> dict[str, tuple[str, ...]]:
@@ -72,13 +67,11 @@ def engine_path() -> str:
 def _wheel() -> Wheel:
     # The metadata's version, by which upstream too picks its platform.
     package = metadata.distribution("vllm")
-    targets = _targets()
-    folder = TARGETS_FILE.parent
+    folder = Path(vllm.__file__).parent
     libraries = sorted([*folder.glob("*.so"), *folder.glob("longtail/*.so")])
     return Wheel(
         version=package.version,
-        target=_target_of(package.version, targets),
-        all_targets=targets,
+        target=target_of(package.version),
         torch_requirements=tuple(filter(_TORCH_PIN.fullmatch, package.requires or ())),
         libraries={
             str(library.relative_to(folder.parent)): code
@@ -87,20 +80,6 @@ def _wheel() -> Wheel:
         },
         has_xgrammar=bool(_versions(["xgrammar"])),
     )
-
-
-def _target_of(version: str, targets: Iterable[Target]) -> Target | None:
-    names = version.partition("+")[2].split(".")
-    return next((target for target in targets if target.name in names), None)
-
-
-def _targets() -> tuple[Target, ...]:
-    try:
-        table = json.loads(TARGETS_FILE.read_text())
-    except (OSError, ValueError):
-        return ()
-    rows = table["targets"] if table["version"] == _TARGETS_VERSION else []
-    return tuple(Target(**{**row, "cards": tuple(row["cards"])}) for row in rows)
 
 
 def _gpu_code(libraries: Iterable[Path]) -> tuple[str, ...]:

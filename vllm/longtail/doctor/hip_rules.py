@@ -4,8 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from vllm.longtail.hardware.table import Target
+
 from .amd import NO_DEVICE
-from .facts import Driver, Facts, Target
+from .facts import Driver, Facts
 from .findings import Finding, Severity
 from .remedies import install_torch, install_wheel, pip
 from .software_rules import lacking, lacks
@@ -32,7 +34,7 @@ def no_card(facts: Facts, target: Target) -> Iterator[Finding]:
         return
     if facts.host.in_container:
         options = "--device=/dev/kfd --device=/dev/dri --group-add video"
-        if target.needs_dtk or "DTK" in (facts.host.hip_toolkit or ""):
+        if target.toolkit.is_dtk or "DTK" in (facts.host.hip_toolkit or ""):
             options += " --device=/dev/mkfd -v /opt/hyhal:/opt/hyhal:ro"
         remedy = (
             "Check that the host has /dev/kfd, then pass the cards in",
@@ -93,7 +95,7 @@ def wrong_torch(facts: Facts, target: Target) -> Iterator[Finding]:
 def wrong_triton(facts: Facts, target: Target) -> Iterator[Finding]:
     version = facts.torch.builds.get("triton")
     # A vendor's build has a local version. The index's compiles for AMD's chips too.
-    if target.needs_dtk and version and "+" not in version:
+    if target.toolkit.is_dtk and version and "+" not in version:
         problem = (
             f"triton {version} seems to be the package index's, which cannot compile "
             f"for {target.name}."

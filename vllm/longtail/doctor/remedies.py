@@ -3,28 +3,33 @@
 import shlex
 from collections.abc import Iterable
 
+from vllm.longtail.hardware.table import Target
+
 from . import amd
-from .facts import Card, Facts, Target
+from .facts import Card, Facts
 
 Remedy = tuple[str, str]
-
-# Its torch and Triton are built for gfx906, with the rocBLAS kernels that others lack.
-_GFX906_IMAGE = "aiinfos/vllm-gfx906-mobydick:v0.23.1rc0.x-rocm7.2.1-pytorch2.11.0"
 
 
 def pip(facts: Facts, *arguments: str) -> str:
     return shlex.join([facts.host.python, "-m", "pip", *arguments])
 
 
+def torch_image(target: Target) -> str | None:
+    return next((chip.torch_image for chip in target.chips if chip.torch_image), None)
+
+
 def install_torch(facts: Facts, target: Target) -> Remedy:
-    if target.name == "gfx906":
+    if image := torch_image(target):
         sentence = (
             "Build in an image whose torch (2.11 or newer), rocBLAS and Triton are "
-            "made for gfx906, such as this one"
+            f"made for {target.name}, such as this one"
         )
-        return sentence, f"docker pull {_GFX906_IMAGE}"
-    if target.is_hip:
-        source = "Hygon's image for DTK 26.04 or newer" if target.needs_dtk else "ROCm"
+        return sentence, f"docker pull {image}"
+    if target.toolkit.is_hip:
+        source = (
+            "Hygon's image for DTK 26.04 or newer" if target.toolkit.is_dtk else "ROCm"
+        )
         sentence = (
             f"Use the torch (2.11 or newer, with {target.name} code), torchvision and "
             f"Triton of {source}, never the package index's. To see what is installed"
@@ -42,7 +47,7 @@ def install_torch(facts: Facts, target: Target) -> Remedy:
 
 def install_wheel(facts: Facts, target: Target) -> Remedy:
     # Reinstalling a HIP wheel's requirements would replace the vendor's torch.
-    alone = ["--no-deps"] if target.is_hip else []
+    alone = ["--no-deps"] if target.toolkit.is_hip else []
     install = pip(facts, "install", "--force-reinstall", *alone, *_index(target))
     return (
         f"In a checkout of vLLM Longtail, build and install the {target.name} wheel",
@@ -85,4 +90,5 @@ def select_cards(facts: Facts, cards: Iterable[Card]) -> str:
 
 
 def _index(target: Target) -> list[str]:
-    return ["--extra-index-url", target.torch_index] if target.torch_index else []
+    index = target.toolkit.torch_index
+    return ["--extra-index-url", index] if index else []

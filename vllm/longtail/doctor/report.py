@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from vllm.longtail.common.printable import printable
+from vllm.longtail.hardware.table import Target
 
 from .all_reduce import NO_P2P
 from .examination import HOST_EXECUTOR, Examination, SelfTest
@@ -20,9 +21,24 @@ Row = tuple[str, str]
 def as_json(examination: Examination) -> dict[str, Any]:
     report = asdict(examination)
     facts = report.pop("facts")
-    del facts["wheel"]["all_targets"]
+    if target := examination.facts.wheel.target:
+        facts["wheel"]["target"] = _target_fields(target)
     ok = not fatal(examination.findings)
     return {"version": FORMAT_VERSION, "ok": ok, **facts, **report}
+
+
+def _target_fields(target: Target) -> dict[str, Any]:
+    """Stored reports have these names, whatever the table of hardware calls them."""
+    toolkit = target.toolkit
+    return {
+        "name": target.name,
+        "hardware": target.hardware,
+        "cards": target.architectures,
+        "cuda_major": toolkit.cuda_major,
+        "torch_index": toolkit.torch_index,
+        "compiled": toolkit.is_compiled,
+        "needs_dtk": toolkit.is_dtk,
+    }
 
 
 def as_text(examination: Examination) -> str:
@@ -51,7 +67,7 @@ def _section(title: str, rows: list[Row]) -> str:
 
 def _no_kernels(facts: Facts) -> list[Row]:
     target = facts.wheel.target
-    has_none = target and not target.compiled
+    has_none = target and not target.toolkit.is_compiled
     return [("none", "this wheel has upstream's kernels alone")] if has_none else []
 
 
@@ -66,7 +82,7 @@ def _fact_rows(facts: Facts) -> Iterator[Row]:
     yield "torch", f"{torch.version}, {runtime}, code for {code}"
     triton = torch.builds.get("triton", "not found by that name")
     yield "NumPy, Triton", f"{torch.numpy}, {triton}"
-    if target and target.is_hip:
+    if target and target.toolkit.is_hip:
         yield "toolkit", host.hip_toolkit or "none but torch's own libraries"
     if driver.vendor != "NVIDIA" and driver.cards:
         yield "driver", f"{driver.vendor} {driver.version or '(in the kernel)'}"

@@ -50,7 +50,7 @@ def diagnose(facts: Facts) -> list[Finding]:
         )
         remedy = "In a checkout of vLLM Longtail, install it anew", "pip install ."
         return [Finding("unknown-wheel", Severity.WARNING, problem, *remedy)]
-    rules = _HIP_RULES if target.is_hip else _RULES
+    rules = _HIP_RULES if target.toolkit.is_hip else _RULES
     findings = [finding for rule in rules for finding in rule(facts, target)]
     if any(finding.code == "wrong-wheel" for finding in findings):
         return [f for f in findings if f.code not in _COME_WITH_THE_WHEEL]

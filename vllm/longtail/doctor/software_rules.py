@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .architectures import runs_on
-from .facts import UNKNOWN_CHIP, Facts, Target
+from vllm.longtail.hardware.architectures import runs_on
+from vllm.longtail.hardware.table import Target
+
+from .facts import UNKNOWN_CHIP, Facts
 from .findings import Finding, Severity, fatal
 from .remedies import (
     apt_install,
@@ -22,6 +24,7 @@ _SHARED_MEMORY_MIB = 1024
 
 def wrong_torch(facts: Facts, target: Target) -> Iterator[Finding]:
     torch, severity = facts.torch, Severity.FATAL
+    needed = target.toolkit.cuda_major
     major = (torch.cuda or "").partition(".")[0]
     pins = facts.wheel.torch_requirements
     pin = next((pin for pin in pins if pin.startswith("torch==")), None)
@@ -29,10 +32,10 @@ def wrong_torch(facts: Facts, target: Target) -> Iterator[Finding]:
         problem = lacks(
             f"The package torch {torch.version}", missing, torch.architectures
         )
-    elif target.cuda_major and major != str(target.cuda_major):
+    elif needed and major != str(needed):
         problem = (
             f"torch {torch.version} is built for CUDA {torch.cuda}, but the "
-            f"{target.name} wheel needs the libraries of CUDA {target.cuda_major}."
+            f"{target.name} wheel needs the libraries of CUDA {needed}."
         )
     elif pin and _release(pin.removeprefix("torch==")) != _release(torch.version):
         severity = Severity.WARNING
@@ -44,11 +47,11 @@ def wrong_torch(facts: Facts, target: Target) -> Iterator[Finding]:
 
 def wrong_companion(facts: Facts, target: Target) -> Iterator[Finding]:
     torch = facts.torch
-    if not target.cuda_major or fatal(wrong_torch(facts, target)):
+    if not target.toolkit.cuda_major or fatal(wrong_torch(facts, target)):
         return
     for name, version in torch.companions.items():
         build = re.search(r"\+cu(\d+)\d$", version)
-        if build and int(build[1]) != target.cuda_major:
+        if build and int(build[1]) != target.toolkit.cuda_major:
             problem = (
                 f"{name} {version} is built for CUDA {build[1]}, and does not import "
                 f"beside torch {torch.version}."
@@ -60,7 +63,7 @@ def wrong_companion(facts: Facts, target: Target) -> Iterator[Finding]:
 def wheel_lacks_code(facts: Facts, target: Target) -> Iterator[Finding]:
     for library, code in facts.wheel.libraries.items():
         # Upstream's other libraries are for its newest cards, and are optional.
-        if not target.compiled and "_stable_libtorch" not in library:
+        if not target.toolkit.is_compiled and "_stable_libtorch" not in library:
             continue
         if missing := lacking(facts, target, code):
             problem = lacks(f"The package vllm, in {library},", missing, code)
@@ -76,7 +79,7 @@ def package_lacks_code(facts: Facts, target: Target) -> Iterator[Finding]:
     for name, code in facts.packages.items():
         missing = lacking(facts, target, code)
         other_cuda = name.startswith("nvidia-") and not name.endswith(
-            f"-cu{target.cuda_major}"
+            f"-cu{target.toolkit.cuda_major}"
         )
         # Those of another CUDA are left over from an earlier torch, and not loaded.
         if missing and not other_cuda:
@@ -92,7 +95,7 @@ def package_lacks_code(facts: Facts, target: Target) -> Iterator[Finding]:
 
 def no_compiler(facts: Facts, target: Target) -> Iterator[Finding]:
     host = facts.host
-    if not target.cards or host.c_compiler:
+    if not target.chips or host.c_compiler:
         return
     if host.compiler_variable is None:
         reason = f"neither gcc nor clang is on PATH or beside {host.python}"
@@ -106,7 +109,7 @@ def no_compiler(facts: Facts, target: Target) -> Iterator[Finding]:
 
 def no_python_headers(facts: Facts, target: Target) -> Iterator[Finding]:
     host = facts.host
-    if target.cards and not host.python_headers:
+    if target.chips and not host.python_headers:
         problem = (
             "Triton compiles a C module when the engine starts, but Python.h is "
             f"missing for {host.python}."
@@ -118,7 +121,7 @@ def no_python_headers(facts: Facts, target: Target) -> Iterator[Finding]:
 def small_shared_memory(facts: Facts, target: Target) -> Iterator[Finding]:
     free = facts.host.free_shared_memory_bytes
     # An engine on one card has no worker process. The cpu engine always has.
-    has_workers = not target.cards or len(facts.visible_cards) > 1
+    has_workers = not target.chips or len(facts.visible_cards) > 1
     if not has_workers or free is None or free >= _SHARED_MEMORY_MIB * _MIB:
         return
     problem = (
@@ -132,7 +135,7 @@ def small_shared_memory(facts: Facts, target: Target) -> Iterator[Finding]:
 def lacking(facts: Facts, target: Target, code: Iterable[str]) -> str | None:
     """An architecture on which `code` should run here, and does not."""
     present = [card.architecture for card in facts.served_cards]
-    known = [a for a in present if a != UNKNOWN_CHIP] or target.cards[:1]
+    known = [a for a in present if a != UNKNOWN_CHIP] or target.architectures[:1]
     return next((a for a in known if not runs_on(code, a)), None)
 
 

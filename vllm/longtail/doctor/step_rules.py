@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from vllm.longtail.hardware.table import Target
+
 from .all_reduce import NO_P2P, SLOW_SECONDS, AllReduce
 from .causes import known_cause
-from .facts import Facts, Target
+from .facts import Facts
 from .findings import Finding, Severity
 from .remedies import Remedy, install_torch, install_wheel, select_cards
 from .steps import Failure
@@ -28,7 +30,7 @@ def self_test_fails(
     device: str, failure: Failure, facts: Facts, target: Target
 ) -> Finding:
     remedy = install_wheel(facts, target)
-    if target.cards:
+    if target.chips:
         remedy = (
             "Do not serve from this card. In a checkout of vLLM Longtail, run the full "
             "kernel tests, and attach their report to an issue",
@@ -94,7 +96,7 @@ def _outcome(attempt: AllReduce) -> str:
 
 def _disable_p2p(target: Target) -> Remedy:
     # Upstream's own all-reduce copies between cards too. Ours use it only on NVLink.
-    flag = "" if target.compiled else ", with --disable-custom-all-reduce"
+    flag = "" if target.toolkit.is_compiled else ", with --disable-custom-all-reduce"
     return (
         "Direct copies between cards go wrong on hosts with ACS or an IOMMU, and "
         f"between sockets. Set this wherever you serve from several cards{flag}",

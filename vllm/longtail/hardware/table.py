@@ -16,11 +16,17 @@ class Toolkit:
     # Those of our kernels that the wheel holds. With none, it has upstream's binaries.
     kernel_families: tuple[str, ...] = ()
     is_hip: bool = False
+    is_dtk: bool = False  # Hygon's, whose compiler and Triton alone know its chips
     cuda_major: int | None = None
     # The index that has the torch that the wheel requires, if pip's default does not.
     torch_index: str | None = None
     # Whether FlashAttention and FlashInfer can be used with the wheel.
     has_flash_attention: bool = False
+
+    @property
+    def is_compiled(self) -> bool:
+        """If not, the wheel has upstream's binaries and none of our kernels."""
+        return bool(self.kernel_families)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +39,14 @@ class Chip:
     has_bfloat16: bool
     has_matrix_cores: bool  # for fp16: tensor cores, MFMA or Hygon's own instruction
     triton_uses_matrix_cores: bool
+    # NVIDIA's last driver branch for it, if later ones have dropped it.
+    last_driver_branch: int | None = None
+    # A compiler's target for several chips, whose code runs on this one too.
+    generic_target: str | None = None
+    # An image with torch, rocBLAS and Triton for it, if the vendor's have dropped it.
+    torch_image: str | None = None
+    # How its wheel has been checked, in the words that docs/hardware.md explains.
+    checks: tuple[str, ...] = ()
 
     @property
     def kernel_family(self) -> str | None:
@@ -49,9 +63,21 @@ class Target:
     toolkit: Toolkit
     chips: tuple[Chip, ...]
 
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        """The names of its chips. The cpu wheel has none."""
+        return tuple(chip.name for chip in self.chips)
 
-def read_table(text: str) -> tuple[dict[str, Chip], dict[str, Target]]:
-    table = tomllib.loads(text)
+
+@dataclass(frozen=True, kw_only=True)
+class UnsupportedChip:
+    """One that would start with another chip's wheel, and must not."""
+
+    cards: str
+    reason: str
+
+
+def _read_rows(table: dict[str, Any]) -> tuple[dict[str, Chip], dict[str, Target]]:
     toolkits = {
         name: Toolkit(name=name, **_with_tuples(row))
         for name, row in table["toolkits"].items()
@@ -65,7 +91,8 @@ def read_table(text: str) -> tuple[dict[str, Chip], dict[str, Target]]:
     for name, row in table["chips"].items():
         target = row.get("target", name)
         toolkit = toolkits[target_rows[target]["toolkit"]]
-        chips[name] = Chip(name=name, **row | {"target": target, "toolkit": toolkit})
+        fields = _with_tuples(row) | {"target": target, "toolkit": toolkit}
+        chips[name] = Chip(name=name, **fields)
     targets = {
         name: Target(
             name=name,
@@ -82,11 +109,20 @@ def _with_tuples(row: dict[str, Any]) -> dict[str, Any]:
     return {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
 
 
-CHIPS, TARGETS = read_table(Path(__file__).with_name("table.toml").read_text("utf-8"))
+_TABLE = tomllib.loads(Path(__file__).with_name("table.toml").read_text("utf-8"))
+CHIPS, TARGETS = _read_rows(_TABLE)
+UNSUPPORTED_CHIPS = {
+    name: UnsupportedChip(**row) for name, row in _TABLE["unsupported"].items()
+}
+
+
+def target_of(wheel_version: str) -> Target | None:
+    """The target that a version such as 0.36.0+longtail1.sm70 names, if any."""
+    local_version = wheel_version.partition("+")[2]
+    return next((TARGETS[p] for p in local_version.split(".") if p in TARGETS), None)
 
 
 @cache
 def installed_target() -> Target | None:
     """The target of the installed wheel, or None if its version names none."""
-    local_version = version("vllm").partition("+")[2]
-    return next((TARGETS[p] for p in local_version.split(".") if p in TARGETS), None)
+    return target_of(version("vllm"))

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from .table import CHIPS, TARGETS, Target
+
 _NVIDIA = re.compile(r"(sm|compute)(\d+)([af]?)")
 
 
@@ -12,6 +14,15 @@ def capability(architecture: str) -> int:
     return int(match[2]) if match else 0
 
 
+def upstream_target(architecture: str) -> Target | None:
+    """The wheel with upstream's binaries, if this card is as new as its oldest."""
+    for target in TARGETS.values():
+        if not target.toolkit.is_compiled:
+            oldest = min(map(capability, target.architectures))
+            return target if capability(architecture) >= oldest else None
+    return None
+
+
 def runs_on(code: Iterable[str], card: str) -> bool:
     return any(_runs_on(architecture, card) for architecture in code)
 
@@ -19,7 +30,7 @@ def runs_on(code: Iterable[str], card: str) -> bool:
 def _runs_on(code: str, card: str) -> bool:
     match = _NVIDIA.fullmatch(code)
     if not match:
-        return code == card or (code, card) == ("gfx9-generic", "gfx906")
+        return code == card or (card in CHIPS and code == CHIPS[card].generic_target)
     built, actual = capability(code), capability(card)
     if match[3] == "a":
         return built == actual
