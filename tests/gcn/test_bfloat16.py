@@ -8,7 +8,7 @@ from tests.quant.layers import as_rank, assert_close, finish, load, random_matri
 from tests.quant.recipes import AWQ, FP8, packed
 from tests.quant.test_experts import HIDDEN, ROUTES, Checkpoint
 from tests.quant.test_selection import linear
-from vllm.longtail.quant import selection
+from vllm.longtail.quant import backends
 
 SIZES = torch.tensor([[1e-9], [1.0], [1e3], [1e7], [1.0]])
 TOLERANCE = 0.02
@@ -18,7 +18,7 @@ RECIPES = pytest.mark.parametrize("recipe", [AWQ(128), packed(8), FP8("tensor")]
 @pytest.fixture(autouse=True)
 def _as_on_a_gcn_chip(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(selection, "scaled_dtypes", lambda: (torch.bfloat16,))
+    monkeypatch.setattr(backends, "scaled_dtypes", lambda: (torch.bfloat16,))
 
 
 @RECIPES

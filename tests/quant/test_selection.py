@@ -15,7 +15,7 @@ from tests.quant.layers import (
 )
 from tests.quant.recipes import AWQ, FP8, GPTQ, Compressed, packed
 from vllm.config import KernelConfig, LoRAConfig, VllmConfig
-from vllm.longtail.quant import selection
+from vllm.longtail.quant import backends, selection
 from vllm.longtail.quant.experts import GroupedExperts
 from vllm.longtail.quant.linear import WeightOnlyLinearMethod
 from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
@@ -30,7 +30,7 @@ HADAMARD = {"config_groups": {"u": {"type": "hadamard", "apply": []}}}
 
 @pytest.fixture
 def sm70_wheel(monkeypatch):
-    monkeypatch.setattr(selection, "is_sm70_wheel", lambda: True)
+    monkeypatch.setattr(backends, "wheel_kernel_families", lambda: ("volta",))
 
 
 def linear(fields, inputs=256, outputs=64):
@@ -235,7 +235,7 @@ def test_asking_for_our_kernels_with_another_method_is_an_error():
 
 
 def test_a_wheel_without_our_kernels(monkeypatch):
-    monkeypatch.setattr(selection, "has_kernels", lambda: False)
+    monkeypatch.setattr(backends, "wheel_kernel_families", lambda: ())
     assert type(read_config(FP8("block").config())) is Fp8Config
     with pytest.raises(ValueError, match="only the sm70 and cpu wheels"):
         VllmConfig(kernel_config=KernelConfig(moe_backend="volta"))

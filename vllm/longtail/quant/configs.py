@@ -13,11 +13,11 @@ from compressed_tensors.quantization import QuantizationArgs
 
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.longtail.quant import formats, selection
+from vllm.longtail.quant import backends, formats
 from vllm.longtail.quant.formats import Scheme
 from vllm.longtail.quant.linear import WeightOnlyKernel, WeightOnlyLinearMethod
 from vllm.longtail.quant.moe import WeightOnlyMoEMethod
-from vllm.longtail.quant.selection import refusal
+from vllm.longtail.quant.backends import refusal
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -57,7 +57,7 @@ class WeightOnlyConfig(QuantizationConfig):
         else:
             flag = "--linear-backend"
             backend = get_current_vllm_config().kernel_config.linear_backend
-        if not (selection.is_selected(backend) or selection.is_default()):
+        if not (backends.is_selected(backend) or backends.is_default()):
             return self.upstream_method(layer, prefix, flag)
 
         if self.online_quantization_config is not None:
@@ -66,10 +66,10 @@ class WeightOnlyConfig(QuantizationConfig):
             raise refusal("--quantization-config", reason)
         if (scheme := self.scheme_of(layer, prefix)) is None:
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-        if not selection.is_selected(backend):
+        if not backends.is_selected(backend):
             raise ValueError(
                 f"{flag} {backend} cannot run {prefix}: this wheel has only the "
-                f"{selection.family()} kernels for quantized weights. Remove the flag."
+                f"{backends.family()} kernels for quantized weights. Remove the flag."
             )
         if envs.VLLM_BATCH_INVARIANT:
             reason = "their sums depend on the batch. Unset VLLM_BATCH_INVARIANT"
@@ -83,7 +83,7 @@ class WeightOnlyConfig(QuantizationConfig):
         dtype = get_current_vllm_config().model_config.dtype
         if dtype not in super().get_supported_act_dtypes():
             raise ValueError(
-                f"{name} needs {flag} {selection.family()} to run in {dtype}. "
+                f"{name} needs {flag} {backends.family()} to run in {dtype}. "
                 "Or pass --dtype float16."
             )
         return super().get_quant_method(layer, name)
@@ -123,7 +123,7 @@ class WeightOnlyGPTQConfig(WeightOnlyConfig, AutoGPTQConfig):
         if config is not None and not config.is_sym:
             raise ValueError(
                 f"{name} is GPTQ with zero points, which needs "
-                f"{flag} {selection.family()}."
+                f"{flag} {backends.family()}."
             )
         return super().upstream_method(layer, name, flag)
 

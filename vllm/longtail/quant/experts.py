@@ -10,8 +10,8 @@ import torch
 
 from vllm.config import get_current_vllm_config
 from vllm.longtail import kernels
-from vllm.longtail.quant import headroom, selection
-from vllm.longtail.quant.shard import size_obstacle
+from vllm.longtail.quant import backends, headroom
+from vllm.longtail.quant.shard import unsupported_size
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.activation import (
     MoEActivation,
@@ -47,12 +47,12 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
             moe_config.intermediate_size_per_partition,
         )
         self.gains = gains
-        kernels.load(selection.family())
+        kernels.load(backends.family())
 
     @classmethod
-    def obstacle(cls, moe: FusedMoEConfig, is_quantized: bool = False) -> str | None:
+    def unsupported_reason(cls, moe: FusedMoEConfig, is_quantized: bool = False) -> str | None:
         """Why the kernel cannot run this layer, and the remedy."""
-        is_scaled = is_quantized and moe.in_dtype in selection.scaled_dtypes()
+        is_scaled = is_quantized and moe.in_dtype in backends.scaled_dtypes()
         if moe.in_dtype != torch.float16 and not is_scaled:
             return f"their activations are {moe.in_dtype}. Pass --dtype float16"
         if moe.is_lora_enabled and _lora_reaches_experts():
@@ -66,7 +66,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
             cls, without_lora, None, None, moe.activation_format
         )
         sizes = moe.hidden_dim, moe.intermediate_size_per_partition
-        return reason or size_obstacle(*sizes)
+        return reason or unsupported_size(*sizes)
 
     @staticmethod
     def activation_format() -> modular_kernel.FusedMoEActivationFormat:
@@ -74,7 +74,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_current_device() -> bool:
-        return selection.has_kernels()
+        return backends.has_kernels()
 
     @staticmethod
     def _supports_expert_bias() -> bool:

@@ -11,10 +11,9 @@ captured for one number of rows.
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.platform.chips import wheel_chip
-from vllm.longtail.quant.selection import GCN
-from vllm.platforms import current_platform
+from vllm.longtail.common.device import current_chip, wheel_kernel_families
 
+_FAMILY = "gcn"  # the only one that has few_row_matmul
 _MOST_ROWS = 16
 # Past this many, upstream too leaves a chip with matrix cores to its BLAS library.
 _MOST_ROWS_BESIDE_MATRIX_CORES = 5
@@ -23,7 +22,7 @@ _ALIGNMENT = 16
 
 def replaces_rocm_gemm() -> bool:
     """The cpu wheel reaches the op only through `on_host_executor`."""
-    return wheel_chip() is not None or current_platform.is_cpu()
+    return _FAMILY in wheel_kernel_families()
 
 
 def on_host_executor(
@@ -40,7 +39,7 @@ def linear(
 ) -> torch.Tensor:
     if not _takes(x, weight, bias):
         return torch.nn.functional.linear(x, weight, bias)
-    kernels.load(GCN)
+    kernels.load(_FAMILY)
     rows = x.reshape(-1, x.size(-1))
     if not _is_aligned(rows):
         rows = rows.clone(memory_format=torch.contiguous_format)
@@ -50,7 +49,7 @@ def linear(
 
 
 def _takes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    chip = wheel_chip()
+    chip = current_chip()
     has_matrix_cores = chip is not None and chip.has_matrix_cores
     most_rows = _MOST_ROWS_BESIDE_MATRIX_CORES if has_matrix_cores else _MOST_ROWS
     takes_bias = bias is None or (

@@ -72,14 +72,14 @@ class Scheme:
 
 def read_codes(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
     """[..., outputs, inputs], as unsigned bytes or fp8."""
-    matrix = _upright(scheme, stored)
+    matrix = _outputs_first(scheme, stored)
     along = scheme.format.packed_along
     return matrix if along is None else _unpack(scheme, matrix, along)
 
 
 def read_scales(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
     """[..., outputs, groups]."""
-    return _upright(scheme, stored)
+    return _outputs_first(scheme, stored)
 
 
 def read_zeros(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
@@ -87,7 +87,7 @@ def read_zeros(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
     if scheme.format.zeros_less_one:
         # Later writers subtract from the whole word, so a zero point of 0 borrows.
         stored = stored + {4: 0x11111111, 8: 0x01010101}[scheme.bits]
-    return _unpack(scheme, _upright(scheme, stored), OUTPUTS)
+    return _unpack(scheme, _outputs_first(scheme, stored), OUTPUTS)
 
 
 def has_lost_zeros(scheme: Scheme, stored: torch.Tensor) -> bool:
@@ -117,7 +117,7 @@ def with_numeric_scales(
         yield name, as_numbers(tensor) if decode else tensor
 
 
-def _upright(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
+def _outputs_first(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:
     return stored.mT if scheme.format.is_transposed else stored
 
 

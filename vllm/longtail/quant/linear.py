@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.quant import headroom, parameters, selection
+from vllm.longtail.quant import backends, headroom, parameters
 from vllm.longtail.quant.formats import Scheme
-from vllm.longtail.quant.selection import refusal
-from vllm.longtail.quant.shard import Shard, group_obstacle, size_obstacle
+from vllm.longtail.quant.backends import refusal
+from vllm.longtail.quant.shard import Shard, unsupported_group, unsupported_size
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
@@ -30,7 +30,7 @@ class WeightOnlyKernel(MPLinearKernel):
         # Plain attributes, so that torch.compile has nothing to trace.
         self.outputs, self.group_size = shard.outputs, shard.group_size
         self.format = shard.scheme.kernel_format
-        kernels.load(selection.family())
+        kernels.load(backends.family())
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -40,9 +40,9 @@ class WeightOnlyKernel(MPLinearKernel):
     def can_implement(cls, c: MPLinearLayerConfig) -> tuple[bool, str | None]:
         inputs, outputs = c.partition_weight_shape
         group_size = None if c.group_size == -1 else c.group_size
-        if c.act_type not in (torch.float16, torch.float32, *selection.scaled_dtypes()):
+        if c.act_type not in (torch.float16, torch.float32, *backends.scaled_dtypes()):
             return False, f"its activations are {c.act_type}. Pass --dtype float16"
-        reason = size_obstacle(inputs, outputs) or group_obstacle(
+        reason = unsupported_size(inputs, outputs) or unsupported_group(
             group_size, inputs, c.full_weight_shape[0]
         )
         return reason is None, reason
@@ -117,7 +117,7 @@ class WeightOnlyLinearMethod(LinearMethodBase):
             group_size=self.scheme.group_size or -1,
             zero_points=self.scheme.has_zero_points,
         )
-        if reason := WeightOnlyKernel.can_implement(config)[1] or shard.obstacle():
+        if reason := WeightOnlyKernel.can_implement(config)[1] or shard.unsupported_reason():
             raise refusal(self.name, reason)
         # Upstream's loader pads an output head along the first dimension only.
         if self.scheme.format.is_transposed and shard.all_outputs != output_size:
@@ -129,24 +129,24 @@ class WeightOnlyLinearMethod(LinearMethodBase):
             )
         self.kernel = WeightOnlyKernel(config, shard)
         loader = extra_weight_attrs["weight_loader"]
-        for name, blank in parameters.blanks(shard, loader).items():
-            layer.register_parameter(name, self._parameter(blank))
+        for name, placeholder in parameters.placeholders(shard, loader).items():
+            layer.register_parameter(name, self._parameter(placeholder))
         parameters.accept_ignored(layer, shard)
         # Upstream reads this to recover a layer's weights, for latent attention.
         layer.input_size_per_partition = shard.inputs
 
-    def _parameter(self, blank: parameters.Blank) -> torch.nn.Parameter:
+    def _parameter(self, placeholder: parameters.Placeholder) -> torch.nn.Parameter:
         dims = (1, 0) if self.scheme.format.is_transposed else (0, 1)
         common = {
-            "data": blank.data,
-            "weight_loader": blank.loader,
+            "data": placeholder.data,
+            "weight_loader": placeholder.loader,
             "output_dim": dims[0],
             "input_dim": dims[1],
         }
-        if blank.packed_along is None:
+        if placeholder.packed_along is None:
             return ModelWeightParameter(**common)
         return PackedvLLMParameter(
-            packed_dim=dims[blank.packed_along],
+            packed_dim=dims[placeholder.packed_along],
             packed_factor=self.scheme.values_per_word,
             **common,
         )

@@ -6,7 +6,7 @@ import torch
 
 from vllm.longtail.quant import formats, headroom, parameters
 from vllm.longtail.quant.experts import GroupedExperts
-from vllm.longtail.quant.selection import refusal
+from vllm.longtail.quant.backends import refusal
 from vllm.longtail.quant.shard import Shard
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import (
@@ -26,7 +26,7 @@ class WeightOnlyMoEMethod(FusedMoEMethodBase):
     def __init__(self, scheme: formats.Scheme, name: str, moe: FusedMoEConfig) -> None:
         super().__init__(moe)
         self.scheme, self.name = scheme, name
-        if reason := GroupedExperts.obstacle(moe, is_quantized=True):
+        if reason := GroupedExperts.unsupported_reason(moe, is_quantized=True):
             raise refusal(name, reason)
 
     def create_weights(
@@ -46,8 +46,8 @@ class WeightOnlyMoEMethod(FusedMoEMethodBase):
         }
         if whole % scheme.block_rows:
             # Upstream halves the scales of a gate and up projection stored as one.
-            fault = f"their width of {whole} ends inside a block of scales"
-            raise refusal(name, f"{fault}. Use a checkpoint with other scales")
+            problem = f"their width of {whole} ends inside a block of scales"
+            raise refusal(name, f"{problem}. Use a checkpoint with other scales")
         loader = extra_weight_attrs.pop("weight_loader")
         attributes = extra_weight_attrs | {
             "is_transposed": scheme.format.is_transposed,
@@ -57,16 +57,16 @@ class WeightOnlyMoEMethod(FusedMoEMethodBase):
         # GPTQ's writers may store biases that the architecture does not declare.
         is_gptq = scheme.format in (formats.AUTOGPTQ, formats.GPTQ_V1, formats.GPTQ_V2)
         for prefix, shard in self.shards.items():
-            if reason := shard.obstacle():
+            if reason := shard.unsupported_reason():
                 raise refusal(name, reason)
-            blanks = parameters.blanks(shard, loader, num_experts)
+            placeholders = parameters.placeholders(shard, loader, num_experts)
             if self.moe.has_bias or is_gptq:
                 bias = torch.zeros(num_experts, shard.outputs, dtype=params_dtype)
-                blanks["bias"] = parameters.Blank(bias, loader, None)
-            for suffix, blank in blanks.items():
-                parameter = torch.nn.Parameter(blank.data, requires_grad=False)
+                placeholders["bias"] = parameters.Placeholder(bias, loader, None)
+            for suffix, placeholder in placeholders.items():
+                parameter = torch.nn.Parameter(placeholder.data, requires_grad=False)
                 set_weight_attrs(parameter, attributes)
-                set_weight_attrs(parameter, {"weight_loader": blank.loader})
+                set_weight_attrs(parameter, {"weight_loader": placeholder.loader})
                 layer.register_parameter(prefix + suffix, parameter)
             parameters.accept_ignored(layer, shard, prefix)
 

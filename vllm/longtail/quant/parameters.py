@@ -20,7 +20,7 @@ _VALUES_AT_ONCE = 1 << 26
 
 
 @dataclass(frozen=True)
-class Blank:
+class Placeholder:
     """A tensor that waits for the checkpoint's."""
 
     data: torch.Tensor
@@ -28,23 +28,23 @@ class Blank:
     packed_along: int | None
 
 
-def blanks(shard: Shard, loader: Loader, *experts: int) -> dict[str, Blank]:
+def placeholders(shard: Shard, loader: Loader, *experts: int) -> dict[str, Placeholder]:
     """The layer's tensors, by their names in the checkpoint."""
     scheme, layout = shard.scheme, shard.scheme.format
 
-    def blank(
+    def placeholder(
         columns: int, dtype: torch.dtype, load: Loader, along: int | None = None
-    ) -> Blank:
+    ) -> Placeholder:
         shape = [shard.outputs, columns]
         if along is not None:
             shape[along] //= scheme.values_per_word
         if layout.is_transposed:
             shape.reverse()
-        return Blank(torch.zeros(*experts, *shape, dtype=dtype), load, along)
+        return Placeholder(torch.zeros(*experts, *shape, dtype=dtype), load, along)
 
     @functools.wraps(loader)
-    def refining(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
-        return loader(param, shard.refine(loaded_weight), *args, **kwargs)
+    def expanding(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+        return loader(param, shard.expand_groups(loaded_weight), *args, **kwargs)
 
     codes = torch.float8_e4m3fn if scheme.is_float8 else torch.int32
 
@@ -62,14 +62,14 @@ def blanks(shard: Shard, loader: Loader, *experts: int) -> dict[str, Blank]:
 
     scales = torch.float32 if scheme.is_float8 else torch.float16
     result = {
-        layout.weight: blank(shard.inputs, codes, same_type, layout.packed_along),
-        layout.scales: blank(shard.groups, scales, refining),
+        layout.weight: placeholder(shard.inputs, codes, same_type, layout.packed_along),
+        layout.scales: placeholder(shard.groups, scales, expanding),
     }
     # So that a scale which nothing loads is noticed.
     result[layout.scales].data.fill_(torch.nan)
     if layout.zeros:
         along = formats.OUTPUTS
-        result[layout.zeros] = blank(shard.groups, torch.int32, refining, along)
+        result[layout.zeros] = placeholder(shard.groups, torch.int32, expanding, along)
     return result
 
 

@@ -66,9 +66,9 @@ _KNOWN = {*_HONOURED.split(), *_NOTES.split(), *_MUST_BE_UNSET, "format"}
 
 def check_settings(config: Config) -> None:
     """Other methods run only on upstream's kernels, and are left to it."""
-    if fault := first_fault(config):
+    if problem := first_problem(config):
         raise ValueError(
-            f"This checkpoint cannot be served: its {fault}. Use another quantization "
+            f"This checkpoint cannot be served: its {problem}. Use another quantization "
             "of this model."
         )
     if (method := _method(config)) not in _VALUES:
@@ -82,17 +82,17 @@ def check_settings(config: Config) -> None:
         )
 
 
-def first_fault(config: Config) -> str | None:
+def first_problem(config: Config) -> str | None:
     if _method(config) not in _VALUES:
         return None
-    return next((f"quantization_config has {fault}" for fault in _faults(config)), None)
+    return next((f"quantization_config has {problem}" for problem in _problems(config)), None)
 
 
 def _method(config: Config) -> str:
     return str(config.get("quant_method")).lower()
 
 
-def _faults(config: Config) -> Iterator[str]:
+def _problems(config: Config) -> Iterator[str]:
     method = _method(config)
     for key, meaning in _MUST_BE_UNSET.items():
         if config.get(key):
@@ -105,12 +105,12 @@ def _faults(config: Config) -> Iterator[str]:
             if value and str(value).lower() not in known:
                 yield f"{key} {value!r}, where only {' or '.join(known[:2])} is read"
     if method == "awq":
-        yield from _awq_faults(config, rules)
+        yield from _awq_problems(config, rules)
     elif method == "compressed-tensors":
         yield from _uncompressed(config)
 
 
-def _awq_faults(config: Config, rules: Mapping[str, Config]) -> Iterator[str]:
+def _awq_problems(config: Config, rules: Mapping[str, Config]) -> Iterator[str]:
     if config.get("backend") == "llm-awq":
         yield "backend 'llm-awq', whose layout is not gemm"
     for pattern, rule in rules.items():

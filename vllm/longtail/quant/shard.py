@@ -18,7 +18,7 @@ _SMALLEST_GROUP = 32
 _SMALLER_SHARDS = "If tensor parallelism cuts it so, lower --tensor-parallel-size"
 
 
-def size_obstacle(*sizes: int) -> str | None:
+def unsupported_size(*sizes: int) -> str | None:
     for size in sizes:
         if size % _SIZE_MULTIPLE:
             return (
@@ -36,7 +36,7 @@ def kernel_group_size(stored: int | None, inputs: int, all_inputs: int) -> int:
     return group if group == inputs else group & -group
 
 
-def group_obstacle(stored: int | None, inputs: int, all_inputs: int) -> str | None:
+def unsupported_group(stored: int | None, inputs: int, all_inputs: int) -> str | None:
     group = kernel_group_size(stored, inputs, all_inputs)
     if group == inputs or group >= _SMALLEST_GROUP:
         return None
@@ -72,15 +72,15 @@ class Shard:
     def groups(self) -> int:
         return cdiv(self.inputs, self.group_size)
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why the kernels cannot take it, and the remedy."""
         layout = self.scheme.format
         shares_words = layout.zeros or layout.packed_along == OUTPUTS
-        return size_obstacle(
+        return unsupported_size(
             self.inputs, self.outputs, *(self.output_sizes if shares_words else ())
-        ) or group_obstacle(self.scheme.group_size, self.inputs, self.all_inputs)
+        ) or unsupported_group(self.scheme.group_size, self.inputs, self.all_inputs)
 
-    def refine(self, stored: torch.Tensor) -> torch.Tensor:
+    def expand_groups(self, stored: torch.Tensor) -> torch.Tensor:
         """Repeat a checkpoint's scales or zero points, before they are sharded."""
         scheme = self.scheme
         if scheme.is_float8:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vllm.longtail.quant.settings import first_fault
+from vllm.longtail.quant.settings import first_problem
 
 from .lazy import LazyTensor
 from .verdict import CannotCompare
@@ -68,7 +68,7 @@ def _method(config: Config) -> str:
     method = str(config.get("quant_method")).lower()
     if method not in _LAYOUTS:
         raise CannotCompare(f"there is no reference for {method} checkpoints")
-    if fault := first_fault(config):
+    if fault := first_problem(config):
         raise CannotCompare(f"there is no reference: the {fault}")
     key, known = _LAYOUTS[method]
     if (layout := config.get(key)) and str(layout).lower() not in known:

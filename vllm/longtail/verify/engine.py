@@ -25,7 +25,7 @@ from vllm.exceptions import (
 )
 from vllm.longtail.checkpoint.adapter_folder import ADAPTER_FIELD
 from vllm.longtail.checkpoint.report import summarize
-from vllm.longtail.quant.selection import is_selected
+from vllm.longtail.quant.backends import is_selected
 from vllm.longtail.tokenizer.verify import PROBES
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.utils import random_uuid
