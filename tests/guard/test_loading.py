@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoint.test_weight_files import POINTER
 from tests.guard import architectures
 from tests.guard.loads import editing, loaded, refusal
-from tests.quant.checkpoints import edit_config, write_twins
+from tests.quant.checkpoints import edit_config, write_quantized
 from tests.quant.recipes import AWQ, FP8, GPTQ, packed
-from vllm.longtail.guard.weights.watcher import unfit_peak
+from vllm.longtail.guard.weights.watcher import overflowing_peak
 
 LAYER = "model.layers.1"
 OFF = {"additional_config": {"longtail": {"check_weights": False}}}
@@ -39,7 +39,7 @@ def says(message, *parts):
 
 
 def quantized(source, recipe):
-    return write_twins(source, RECIPES[recipe], source / "../twins").quantized
+    return write_quantized(source, RECIPES[recipe], source / "../pair").quantized
 
 
 @IMPLEMENTATIONS
@@ -125,7 +125,7 @@ def test_a_weight_beyond_fp16_is_named(loader, dense, part, value):
 def test_the_limit_is_where_fp16_rounds_to_infinity(value, fits):
     values = torch.tensor([[1.0, value]])
     for stored in (values.half(), values.half().to("meta")):
-        assert unfit_peak(stored, values) == (None if fits else value)
+        assert overflowing_peak(stored, values) == (None if fits else value)
 
 
 def test_a_large_weight_loads_in_a_wider_type(loader, dense):

@@ -87,7 +87,7 @@ def test_a_head_that_differs_in_one_row_is_used(loader, internvl):
     assert loader(_uses_real_head, internvl)
 
 
-def _objection_after_training(folder, reloads):
+def _refusal_after_training(folder, reloads):
     with loaded(folder, load_format="dummy", **ARGUMENTS) as (model, config):
         trained = Trained(model, config)
         if reloads:
@@ -95,14 +95,14 @@ def _objection_after_training(folder, reloads):
                 trained.send(weights(folder))
         else:
             trained.send(weights(folder))
-        return trained.objection()
+        return trained.why_not_ready()
 
 
 @pytest.mark.parametrize("reloads", [False, True])
 def test_from_a_trainer_it_is_refused(loader, internvl, reloads):
-    assert loader(_objection_after_training, internvl, reloads) is None
+    assert loader(_refusal_after_training, internvl, reloads) is None
     tie(internvl)
-    says(loader(_objection_after_training, internvl, reloads), *REFUSED)
+    says(loader(_refusal_after_training, internvl, reloads), *REFUSED)
 
 
 def test_a_head_that_is_lost_is_refused(loader, internvl):

@@ -1,5 +1,6 @@
-"""What a trainer's updates leave a real model owing. test_trainers.py has engines."""
+"""What a trainer's updates leave unloaded in a model. test_trainers.py has engines."""
 
+import copy
 import functools
 import pickle
 from contextlib import contextmanager
@@ -20,14 +21,14 @@ class Trained:
 
     def __init__(self, model, config):
         self.model, self.config = model, config
-
-    def objection(self):
-        from vllm.longtail.guard.weights.updates import objection
-
-        worker = SimpleNamespace(
-            get_model=lambda: self.model, has_incomplete_weight_update=bool
+        self.worker = SimpleNamespace(
+            get_model=lambda: model, has_incomplete_weight_update=bool
         )
-        return objection(worker)
+
+    def why_not_ready(self):
+        from vllm.longtail.guard.weights.updates import why_not_ready
+
+        return why_not_ready(self.worker)
 
     def send(self, tensors):
         for item in tensors:
@@ -59,13 +60,13 @@ def play(loader):
 
 
 def _in_many_calls(last, named, trained, folder):
-    assert trained.objection() is None  # a benchmark
+    assert trained.why_not_ready() is None  # a benchmark
     trained.send(weights(folder, without=last))
-    says(trained.objection(), "still hold dummy values (1)", named)
+    says(trained.why_not_ready(), "still hold dummy values (1)", named)
     trained.send(weights(folder, only=last))
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
     trained.send(weights(folder, only=last))  # now a part is an update too
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
 
 
 @pytest.mark.parametrize(
@@ -83,11 +84,11 @@ def test_a_dummy_model_must_be_sent_everything(play, experts, last, named):
 def _reload_without_a_shard(trained, folder):
     with trained.reloading():
         trained.send(weights(folder, without="1.self_attn.v_proj.qweight"))
-        says(trained.objection(), "has not finished")
-    says(trained.objection(), f"{LAYER}.self_attn.qkv_proj.qweight (lacks shard v)")
+        says(trained.why_not_ready(), "has not finished")
+    says(trained.why_not_ready(), f"{LAYER}.self_attn.qkv_proj.qweight (lacks shard v)")
     with trained.reloading():
         trained.send(weights(folder))
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
 
 
 @pytest.mark.parametrize("load_format", ["dummy", "auto"])
@@ -100,7 +101,7 @@ def test_a_quantized_layer_is_reloaded_whole(play, dense, mode, load_format):
 def _reload_one_layer(is_enough, trained, folder):
     with trained.reloading():
         trained.send(weights(folder, only=LAYER))
-    assert (trained.objection() is None) == is_enough
+    assert (trained.why_not_ready() is None) == is_enough
 
 
 @pytest.mark.parametrize("load_format", ["dummy", "auto"])
@@ -115,7 +116,7 @@ def _reload_directly_without_a_shard(is_padded, trained, folder):
     ).fill_on_reload = is_padded
     with trained.reloading():
         trained.send(weights(folder, without="1.self_attn.k_proj"))
-    assert ("(lacks shard k)" in (trained.objection() or "")) == is_padded
+    assert ("(lacks shard k)" in (trained.why_not_ready() or "")) == is_padded
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -129,13 +130,13 @@ def test_a_direct_reload_keeps_old_values_unless_it_zeroes_padding(
 def _write_directly(trained, folder):
     from vllm.longtail.guard.weights.updates import note_update
 
-    note_update(trained.model)
+    note_update(trained.worker)
     *others, (last_name, last) = trained.model.named_parameters()
     for _, parameter in others:
         parameter.normal_()
-    says(trained.objection(), "dummy values (1)", last_name)
+    says(trained.why_not_ready(), "dummy values (1)", last_name)
     last.normal_()
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
 
 
 def test_a_transport_may_write_to_the_parameters_itself(play, dense):
@@ -146,11 +147,11 @@ def _send_bad_tensors(trained, folder):
     trained.send(weights(folder))
     ((name, norm),) = weights(folder, only="model.norm")
     trained.send([(name, norm.float() * 1e6)])
-    says(trained.objection(), "do not fit fp16", name)
+    says(trained.why_not_ready(), "do not fit fp16", name)
     trained.send([(name, norm)])
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
     trained.send([(f"{LAYER}.mlp.down_proj.bias", norm)])
-    says(trained.objection(), "nothing consumed", "down_proj.bias")
+    says(trained.why_not_ready(), "nothing consumed", "down_proj.bias")
 
 
 def test_an_update_is_judged_like_a_checkpoint(play, dense):
@@ -160,9 +161,9 @@ def test_an_update_is_judged_like_a_checkpoint(play, dense):
 def _send_tied(trained, folder):
     ((name, embedding),) = weights(folder, only="embed_tokens")
     trained.send([("lm_head.weight", embedding), *weights(folder, without="lm_head")])
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
     trained.send([(name, 2 * embedding)])
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
 
 
 def test_a_tied_head_may_be_sent_or_not(play, dense):
@@ -170,17 +171,31 @@ def test_a_tied_head_may_be_sent_or_not(play, dense):
     play(_send_tied, dense)
 
 
-def _pickle_the_watch(trained, folder):
-    assert len(pickle.dumps(trained.model.load_weights)) < 100
+def _pickled(model):
+    return pickle.loads(pickle.dumps(model))
 
 
-def test_the_watch_stays_out_of_the_compilers_cache(play, dense):
-    play(_pickle_the_watch, dense)
+def _load_into_a_copy(duplicate, trained, folder):
+    ((name, norm),) = weights(folder, only="model.norm")
+    before = trained.model.get_parameter(name).clone()
+    model = duplicate(duplicate(trained.model))
+    assert model.load_weights([(name, norm + 1)]) == {name}
+    assert torch.equal(model.get_parameter(name), (norm + 1).half())
+    assert torch.equal(trained.model.get_parameter(name), before)
+    # The original is still a dummy model that nobody has updated, and still guarded.
+    assert trained.why_not_ready() is None
+    trained.send([(name, norm)])
+    says(trained.why_not_ready(), "still hold dummy values")
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled])
+def test_a_copy_of_the_model_loads_weights_of_its_own(play, dense, duplicate):
+    play(functools.partial(_load_into_a_copy, duplicate), dense)
 
 
 def _send_a_part_unchallenged(trained, folder):
     trained.send(weights(folder, only=LAYER))
-    assert trained.objection() is None
+    assert trained.why_not_ready() is None
 
 
 def test_the_switch_turns_it_off(play, dense):

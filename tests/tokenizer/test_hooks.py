@@ -125,9 +125,9 @@ def test_repair_survives_pickling_and_leaves_nothing(tmp_path, monkeypatch):
     update(folder / MODEL_CONFIG, model_type="gpt2")
     tokenizer = maybe_make_thread_pool(load(folder))
     assert list(scratch.iterdir()) == []
-    for twin in (pickle.loads(pickle.dumps(tokenizer)), copy.deepcopy(tokenizer)):
-        assert_chat_model(twin, reference)
-        assert twin.name_or_path == str(folder)
+    for duplicate in (pickle.loads(pickle.dumps(tokenizer)), copy.deepcopy(tokenizer)):
+        assert_chat_model(duplicate, reference)
+        assert duplicate.name_or_path == str(folder)
 
 
 def encode_in(folder):

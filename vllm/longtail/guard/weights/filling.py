@@ -22,7 +22,7 @@ _PROBED_BYTES = 8
 
 @dataclass(frozen=True)
 class Slot:
-    """A parameter's place. Reloading and repacking put other tensors in it."""
+    """A parameter by module and name, since reloading replaces the tensor itself."""
 
     module: Any
     name: str
@@ -152,7 +152,7 @@ class Filling:
         short = {local: size for local, size in enumerate(sizes) if 2 * size <= whole}
         if not short:
             return []
-        # A spare place has no expert's number.
+        # A local slot that no expert maps to is unused, so it is not missing.
         return [
             f"{'half of ' if short[local] else ''}expert {expert}"
             for expert in range(module.moe_config.num_experts)

@@ -21,7 +21,7 @@ Step = Callable[[], tuple[dict[int, EngineCoreOutputs] | None, bool]]
 
 
 class WeightsGate:
-    """Stands before each step, since requests may wait through a sleep or an update."""
+    """Checks before each step, since requests may wait through a sleep or an update."""
 
     def __init__(self, engine: EngineCore, step: Step) -> None:
         self._engine = engine
@@ -30,19 +30,19 @@ class WeightsGate:
         # A trainer in this process can reach the model without the engine's knowledge.
         self._always_asks = isinstance(engine.model_executor, UniProcExecutor)
         # The engine sets this whenever it wakes the workers or passes them a call.
-        engine.weights_in_doubt = False
+        engine.weights_may_have_changed = False
 
     def __call__(self) -> tuple[dict[int, EngineCoreOutputs] | None, bool]:
         engine = self._engine
         if (
             self._is_on
-            and (engine.weights_in_doubt or self._always_asks)
+            and (engine.weights_may_have_changed or self._always_asks)
             and engine.scheduler.has_unfinished_requests()
             and not engine.is_scheduler_paused()
         ):
             answers = engine.model_executor.collective_rpc(_ask)
             message = next(filter(None, answers), None)
-            engine.weights_in_doubt = message is not None
+            engine.weights_may_have_changed = message is not None
             if message and (failures := self._fail_requests(message)):
                 return failures, False
         return self._step()
@@ -67,6 +67,6 @@ class WeightsGate:
 
 def _ask(worker: Any) -> str | None:
     # The engine's own process has no use for the layers that this imports.
-    from vllm.longtail.guard.weights.updates import objection
+    from vllm.longtail.guard.weights.updates import why_not_ready
 
-    return objection(worker)
+    return why_not_ready(worker)

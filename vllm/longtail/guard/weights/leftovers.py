@@ -64,30 +64,30 @@ class SharedHead:
 
 @dataclass
 class Leftovers:
-    """Keeps account across calls, since trainers send a module's tensors apart."""
+    """Lasts across calls, since a trainer may send a module's tensors one by one."""
 
     head: SharedHead = field(default_factory=SharedHead)
     # The model's own list of checkpoint tensors to ignore, as patterns.
     ignored: Iterable[str] = ()
-    judges: bool = True
+    reports_findings: bool = True
     sources: Sources = field(default_factory=Sources)
     _running: set[str] = field(default_factory=set)  # modules, as name prefixes
     _unread: set[str] = field(default_factory=set)
-    _inert: set[str] = field(default_factory=set)
+    _harmless: set[str] = field(default_factory=set)
     _reordering: set[str] = field(default_factory=set)
     _samples: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def inspect(self, name: str, tensor: torch.Tensor) -> None:
-        """Take what judging the tensor may need, while its values are there."""
+        """Keep what `findings` needs of the tensor's values, which may be freed."""
         if name.endswith("g_idx"):
             if (tensor.diff() < 0).any():
                 self._reordering.add(name)
         elif not tensor.is_floating_point():  # masks, counters, symmetric zero points
-            self._inert.add(name)
+            self._harmless.add(name)
         elif name.endswith("bias") and tensor.itemsize > 1:
             # GPTQ writes zeros for layers with no bias. GPT-2's "bias" is its mask.
-            is_inert = tensor.dim() == 4 or not tensor.any()
-            (self._inert.add if is_inert else self._inert.discard)(name)
+            is_harmless = tensor.dim() == 4 or not tensor.any()
+            (self._harmless.add if is_harmless else self._harmless.discard)(name)
         elif tensor.shape in self.head.shapes:
             sample = tensor.detach()[:, :_COLUMNS_COMPARED].float().cpu().clone()
             if not sample.isnan().any():  # a sparse update's mark for "unchanged"
@@ -95,7 +95,7 @@ class Leftovers:
 
     def findings(self) -> list[Finding]:
         self._close_sources()
-        if not self.judges:
+        if not self.reports_findings:
             return []
         running = [name for name in self._unread if self._is_in_running_part(name)]
         found = {
@@ -111,7 +111,7 @@ class Leftovers:
                 if source.copied:
                     self._running.update(_prefixes(name))
                 if source.set_aside:
-                    self._inert.add(name)
+                    self._harmless.add(name)
                 (self._unread.discard if source.is_consumed else self._unread.add)(name)
         self.sources = Sources()
 
@@ -133,7 +133,7 @@ class Leftovers:
 
     def _is_needless(self, name: str) -> bool:
         return bool(
-            name in self._inert
+            name in self._harmless
             or name.endswith("g_idx")
             or _NEEDLESS.search(name)
             or any(re.search(pattern, name) for pattern in self.ignored)

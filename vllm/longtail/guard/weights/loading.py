@@ -21,7 +21,7 @@ from vllm.longtail.common.switches import flag_to_turn_off, is_on
 from vllm.longtail.guard.weights.ledger import Ledger
 from vllm.longtail.guard.weights.leftovers import Leftovers, SharedHead
 from vllm.longtail.guard.weights.updates import Updates
-from vllm.longtail.guard.weights.watcher import is_plain, unfit_peak
+from vllm.longtail.guard.weights.watcher import is_plain, overflowing_peak
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -74,14 +74,15 @@ def load_accounted(
     Only the model's own code knows every name that it takes. In this order a sound
     checkpoint is never renamed, and a renaming has to fill every parameter.
     """
+    if not hasattr(model, "load_weights"):  # a bare module, which its loader fills
+        loader.load_weights(model, model_config)
+        return
 
     def load() -> None:
         with _accounted_for(model, vllm_config, model_config):
             loader.load_weights(model, model_config)
 
     def files_read() -> WeightFiles | None:
-        if not hasattr(loader, "get_all_weights"):
-            return None
         return weight_files(model, model_config, loader.load_config)
 
     def needs_other_names() -> bool:
@@ -115,8 +116,7 @@ def _accounted_for(
         yield
         return
     ledger = Ledger(model, _leftovers(model, model_config))
-    if hasattr(model, "load_weights"):
-        ledger.watch()
+    ledger.watch()
     try:
         yield
     except Exception as error:
@@ -128,7 +128,7 @@ def _accounted_for(
         return
     if checks:
         _refuse_faults(ledger, model, vllm_config, model_config)
-    ledger.forgive()
+    ledger.accept_as_loaded()
 
 
 def guard_updates(
@@ -164,8 +164,8 @@ def _leftovers(model: Any, model_config: ModelConfig) -> Leftovers:
         for pattern in module._keys_to_ignore_on_load_unexpected or ()
     }
     # Some tensors are for the first rank alone, and every rank is shown all of them.
-    judges = get_tensor_model_parallel_rank() == 0
-    return Leftovers(_shared_head(model, model_config), ignored, judges)
+    is_first_rank = get_tensor_model_parallel_rank() == 0
+    return Leftovers(_shared_head(model, model_config), ignored, is_first_rank)
 
 
 def _shared_head(model: torch.nn.Module, model_config: ModelConfig) -> SharedHead:
@@ -192,15 +192,15 @@ def _refuse_faults(
         findings = ledger.leftovers.findings()
         if gaps := ledger.unfilled():
             findings.append(_cause_of(gaps, model, model_config).about(name_gaps(gaps)))
-    else:  # this loader restores a state dict, and has held it to the parameters
+    else:  # this loader restores a state dict, and has checked its names itself
         findings = []
         ledger.peaks = {
             name: peak
             for name, tensor in model.named_parameters()
             if is_plain(tensor) and tensor.dtype == torch.float16 and tensor.numel()
-            if (peak := unfit_peak(tensor, tensor)) is not None
+            if (peak := overflowing_peak(tensor, tensor)) is not None
         }
-    if findings := findings + ledger.unfit():
+    if findings := findings + ledger.overflows():
         way_out = f"To start regardless: {flag_to_turn_off('check_weights')}"
         raise WeightsError(describe(_opening(model, model_config), findings, way_out))
 
@@ -231,7 +231,7 @@ def _explain(
         finding = _NO_PLACE.about([ledger.failed_at])
         message = describe(_opening(model, model_config), [finding], quoted)
         raise WeightsError(message) from error
-    if ledger.has_returned:  # upstream's own, narrower, check has spoken
+    if ledger.has_returned:  # the error is from upstream's own, narrower check
         ledger.drop_removed()
         _refuse_faults(ledger, model, vllm_config, model_config)
 

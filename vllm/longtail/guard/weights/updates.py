@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from vllm.longtail.guard.weights.ledger import Ledger
 
 _ATTRIBUTE = "_longtail_updates"
+# On the worker, whose hooks leave the model alone unless a sleep discards its weights.
+_UPDATE_BEGUN = "_longtail_update_begun"
+_ASLEEP = "_longtail_discarded_ledger"
 _OPENING = "The model's weights are not ready, so it would answer wrongly."
 _WAY_OUT = f"To generate regardless: {flag_to_turn_off('check_updates')}"
 
@@ -44,29 +47,32 @@ _UNFINISHED = (
 @dataclass
 class Updates:
     ledger: Ledger
-    judges_tensors: bool
+    checks_tensors: bool
     cause: Finding
-    calls_cleared: int | None  # the ledger's count of calls when all was last well
-    is_asleep: bool = False
+    calls_checked: int | None  # `ledger.calls` at the last check that found no fault
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """No worker serves a copy of the model, so a copy has nothing to check."""
+        return type(None), ()
 
     @staticmethod
-    def attach(model: torch.nn.Module, ledger: Ledger, judges_tensors: bool) -> None:
+    def attach(model: torch.nn.Module, ledger: Ledger, checks_tensors: bool) -> None:
         """Dummy weights pass, for benchmarks, until someone starts to replace them."""
         cause = _STILL_DUMMY if ledger.unfilled() else _ZEROED
-        vars(model)[_ATTRIBUTE] = Updates(ledger, judges_tensors, cause, ledger.calls)
+        vars(model)[_ATTRIBUTE] = Updates(ledger, checks_tensors, cause, ledger.calls)
 
     def findings(self) -> list[Finding]:
         ledger = self.ledger
-        if ledger.calls == self.calls_cleared:
+        if ledger.calls == self.calls_checked:
             return []
-        findings = ledger.leftovers.findings() + ledger.unfit()
-        if not self.judges_tensors:
+        findings = ledger.leftovers.findings() + ledger.overflows()
+        if not self.checks_tensors:
             findings = []
         if gaps := ledger.unfilled():
             findings.append(self.cause.about(name_gaps(gaps)))
         else:
             self.cause = _ZEROED
-        self.calls_cleared = None if findings else ledger.calls
+        self.calls_checked = None if findings else ledger.calls
         return findings
 
 
@@ -74,26 +80,25 @@ def _updates_of(model: torch.nn.Module) -> Updates | None:
     return vars(model).get(_ATTRIBUTE)
 
 
-def note_update(model: torch.nn.Module) -> None:
+def note_update(worker: object) -> None:
     """An update begins that may write to the parameters without `load_weights`."""
-    if updates := _updates_of(model):
-        updates.calls_cleared = None
+    vars(worker)[_UPDATE_BEGUN] = True
 
 
-def note_sleep(model: torch.nn.Module, discarded: Collection[int]) -> None:
-    if discarded and (updates := _updates_of(model)):
+def note_sleep(worker: Any, discarded: Collection[int]) -> None:
+    if discarded and (updates := _updates_of(worker.get_model())):
         updates.ledger.discard(discarded)
-        updates.cause, updates.is_asleep, updates.calls_cleared = _DISCARDED, True, None
+        updates.cause, updates.calls_checked = _DISCARDED, None
+        vars(worker)[_ASLEEP] = updates.ledger
 
 
-def note_waking(model: torch.nn.Module, tags: list[str] | None) -> None:
-    updates = _updates_of(model)
-    if updates and updates.is_asleep and (tags is None or "weights" in tags):
-        updates.is_asleep = False
-        updates.ledger.probe(plant=True)
+def note_waking(worker: object, tags: list[str] | None) -> None:
+    wakes_weights = tags is None or "weights" in tags
+    if wakes_weights and (ledger := vars(worker).pop(_ASLEEP, None)):
+        ledger.probe(with_canary=True)
 
 
-def objection(worker: Any) -> str | None:
+def why_not_ready(worker: Any) -> str | None:
     """Why this worker must not generate. It costs nothing while nothing changes."""
     try:
         model = worker.get_model()
@@ -101,6 +106,8 @@ def objection(worker: Any) -> str | None:
         return None
     if (updates := _updates_of(model)) is None:
         return None
+    if vars(worker).pop(_UPDATE_BEGUN, False):
+        updates.calls_checked = None
     if _is_mid_update(worker, model):
         return describe(_OPENING, [], _UNFINISHED, _WAY_OUT)
     findings = updates.findings()
@@ -110,5 +117,6 @@ def objection(worker: Any) -> str | None:
 def _is_mid_update(worker: Any, model: torch.nn.Module) -> bool:
     if weight_update_active():
         return direct_reload_active(model) or any(p.is_meta for p in model.parameters())
-    # An open session that has not started a reload patches a model that can run.
+    # An open update that has started no reload edits weights in place, and the model
+    # can run meanwhile. An incomplete update that is no longer open has failed.
     return worker.has_incomplete_weight_update() and not worker._weight_update_active

@@ -25,7 +25,7 @@ class Source:
     """The memory of one checkpoint tensor, or of several that are tied."""
 
     end: int
-    # Keeps the storage's identity from being given to another, but not its memory.
+    # The weak reference stops a new storage from reusing the id, and holds no memory.
     storage: StorageWeakRef
     names: list[str] = field(default_factory=list)
     handed_over: Callable[[], torch.Tensor | None] = lambda: None
@@ -35,7 +35,7 @@ class Source:
 
     @property
     def is_consumed(self) -> bool:
-        """A tensor that the model holds on to is being used later."""
+        """A tensor that the model still holds counts, as it may be read later."""
         return self.read or self.handed_over() is not None
 
 
@@ -87,7 +87,7 @@ class Watcher(TorchDispatchMode):
         self.loading: str | None = None  # the tensor that the model was last given
         self._sources = sources
         self._parameters: dict[int, list[tuple[str, int, int]]] = {}
-        # These keep the storages' identities from being given to others.
+        # The weak references stop new storages from reusing these ids.
         self._storages = [
             StorageWeakRef(tensor.untyped_storage())
             for tensor in parameters.values()
@@ -154,7 +154,7 @@ class Watcher(TorchDispatchMode):
         if source := self._sources.find(values):
             source.copied, name = True, source.names[-1]
         if target.dtype == torch.float16 and self.peaks.get(name) is None:
-            self.peaks[name] = unfit_peak(target, values)
+            self.peaks[name] = overflowing_peak(target, values)
 
 
 def set_aside(tensor: torch.Tensor) -> None:
@@ -164,16 +164,16 @@ def set_aside(tensor: torch.Tensor) -> None:
         source.set_aside = True
 
 
-def unfit_peak(stored: torch.Tensor, values: torch.Tensor) -> float | None:
+def overflowing_peak(stored: torch.Tensor, values: torch.Tensor) -> float | None:
     """The largest magnitude in `values`, if their fp16 copy `stored` is not finite."""
     if values.is_meta or not values.is_floating_point() or values.itemsize < 2:
         return None
-    # The copy is on the card, where this takes no time. A deferred one has no data.
+    # The stored copy is quicker to scan, being on the card, but a meta one has no data.
     limits = torch.aminmax(values if stored.is_meta else stored)
     if all(abs(limit.item()) < _ROUNDS_TO_INFINITY for limit in limits):
         return None
     if values.dim() < 2 and (values.isinf().all() or values.isneginf().any()):
-        return None  # meant as a bound, or as a mask
+        return None  # these infinities are deliberate, as in a limit or a mask
     return values.abs().max().item()
 
 
@@ -202,7 +202,7 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """An object that only the model has, so that its life shows whether it is kept."""
+    """A new object for the same memory. It stays alive only if the model keeps it."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return tensor
     alias = tensor.detach()
