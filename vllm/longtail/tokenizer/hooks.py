@@ -47,6 +47,15 @@ def repairing(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     return load
 
 
+def embedding_rows_of(model_config: object) -> int | None:
+    """None for a config that only names a tokenizer, whose own folder then tells."""
+    from vllm.config import ModelConfig
+
+    if isinstance(model_config, ModelConfig):
+        return model_config.get_vocab_size()
+    return None
+
+
 def with_repaired_tokenizer(get_processor: Callable[..., Any]) -> Callable[..., Any]:
     """Extend `get_processor` to the tokenizer that a processor loads for itself."""
 

@@ -19,7 +19,7 @@ from vllm.longtail.checkpoint.report import CheckpointError, summarize
 from .chat_template import read_chat_templates
 from .load import load_repaired
 from .repair import Load, load_changed
-from .sources import sentencepiece_model
+from .sources import NoVocabularyError, sentencepiece_model
 from .special_tokens import is_token_key
 
 # With one of these, the caller asks for another tokenizer than the files define.
@@ -53,11 +53,23 @@ def load_from(
     if from_pretrained.__module__ == "vllm.tokenizers.ergo" and _ERGO_FILE in folder:
         sentencepiece_model.read_whole(folder, _ERGO_FILE)
     if overridden or not _is_transformers_loader(from_pretrained):
-        tokenizer = load_resaved(folder, load)
-    else:
-        trust = bool(options.get("trust_remote_code"))
-        repaired = load_repaired(folder, load, trust_remote_code=trust, rows=rows)
-        tokenizer = repaired.tokenizer
+        return load_resaved(folder, load)
+    trust = bool(options.get("trust_remote_code"))
+    try:
+        return load_repaired(folder, load, trust_remote_code=trust, rows=rows).tokenizer
+    except NoVocabularyError as refusal:
+        return _load_with_own_vocabulary(load, refusal)
+
+
+def _load_with_own_vocabulary(load: Load, refusal: NoVocabularyError) -> Any:
+    """A class from outside transformers may need no file. One of transformers' own
+    would make up a vocabulary of a few special tokens."""
+    try:
+        tokenizer = load(None)
+    except Exception:
+        raise refusal from None
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise refusal
     return tokenizer
 
 

@@ -12,12 +12,16 @@ from vllm.longtail.checkpoint.folder import (
     Folder,
     Json,
 )
-from vllm.longtail.checkpoint.report import quote_some
+from vllm.longtail.checkpoint.report import CheckpointError, quote_some
 
 from ..classes import Classes, TokenizerClass, vocabulary_files
 from ..special_tokens import SpecialTokens
 from . import pipeline_file, rank_file, sentencepiece_model, word_lists
 from .source import Source
+
+
+class NoVocabularyError(CheckpointError):
+    pass
 
 
 def read_source(
@@ -44,8 +48,8 @@ def read_source(
             "nothing says which is the model's. Remove the others.",
         )
     if not formats:
-        raise folder.error(
-            PIPELINE,
+        raise NoVocabularyError(
+            folder.path / PIPELINE,
             "is absent, and so is every other vocabulary file (a SentencePiece "
             f"model, {VOCAB_JSON} with {MERGES}, {VOCAB_TXT}, a tiktoken rank file). "
             "Copy it from the base model, or name that model with --tokenizer.",
