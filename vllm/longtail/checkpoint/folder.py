@@ -56,6 +56,7 @@ class Folder:
         self.report = Report()
         # Plain UTF-8 and strict JSON for the files that are not.
         self.resaved: dict[str, bytes] = {}
+        self._read: set[str] = set()
         self._parsed: dict[str, Any] = {}
 
     @cached_property
@@ -98,14 +99,17 @@ class Folder:
 
     def read_text(self, name: str) -> str:
         """The file's text, with the line ends that Python's `open` gives."""
+        self._read.add(name)
         data = self.read_bytes(name)
         with self.reading(name):
             try:
                 content, change = text.decode(data)
-            except text.NotUnicodeError:
-                if not (reading := self._decode_code_page(name, data)):
+            except text.NotUnicodeError as error:
+                if name not in _SETTINGS_FILES or not (
+                    confirmed := text.confirmed_reading(error.readings, self._tokens())
+                ):
                     raise
-                content, change = reading
+                content, change = confirmed, "read it in a Windows code page"
         if "\r" in content:
             content = re.sub(r"\r+\n|\r", "\n", content)
         if change:
@@ -154,23 +158,14 @@ class Folder:
             with suppress(CheckpointError):
                 self.read_json(name)
         for name in self.names.intersection((*_VOCABULARY_TEXT_FILES, TEMPLATE)):
-            with suppress(CheckpointError, OSError):
-                if name not in self.resaved and self._has_encoding_mark(name):
+            with suppress(CheckpointError):
+                if name not in self._read and name not in self.resaved:
                     self.read_text(name)
 
-    def _has_encoding_mark(self, name: str) -> bool:
-        if not (self.path / name).is_file():
-            return False
-        with (self.path / name).open("rb") as file:
-            return not text.is_plain_utf8(file.read(4))
-
-    def _decode_code_page(self, name: str, data: bytes) -> tuple[str, str] | None:
-        if name not in _SETTINGS_FILES:
-            return None
+    def _tokens(self) -> list[str]:
         added = self.table(PIPELINE).get("added_tokens")
         entries = added if isinstance(added, list) else []
-        tokens = [str(t.get("content")) for t in entries if isinstance(t, dict)]
-        return text.decode_code_page(data, tokens)
+        return [str(t.get("content")) for t in entries if isinstance(t, dict)]
 
 
 def read_json(path: Path) -> Any:

@@ -1,18 +1,21 @@
 """Text and JSON from the bytes that editors and failed downloads leave."""
 
 import json
+import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
+
+import charset_normalizer
+import rapidjson
+from charset_normalizer import CharsetMatch
 
 DOWNLOAD_AGAIN = "Download the file again."
 
-# What Windows calls "ANSI", by region.
-_CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251", "cp1250")
-_STRING = r'("(?:[^"\\]|\\.)*+")'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
-_SHAPES_IDS = re.compile("token(?!izer)|template|pattern|pat_str|regex")
+_AS_EDITED = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+_PARSE_ERROR = re.compile(r"Parse error at offset (\d+): (.*?)\.?")
+# The settings whose text reaches a prompt or an answer.
+_AFFECTS_ANSWERS = re.compile("token(?!izer)|template|pattern|pat_str|regex|label")
 _FAILED_DOWNLOADS = {
     r"\s*\Z": f"is empty. {DOWNLOAD_AGAIN}",
     r"version https://git-lfs": (
@@ -37,7 +40,12 @@ class UnreadableError(Exception):
 
 
 class NotUnicodeError(UnreadableError):
-    pass
+    def __init__(self, line: int, readings: Sequence[CharsetMatch]) -> None:
+        super().__init__(
+            f"is not Unicode text at line {line}, and nothing tells its code page. "
+            "Save it as UTF-8."
+        )
+        self.readings = readings
 
 
 def reject_failed_download(start: str) -> None:
@@ -46,33 +54,41 @@ def reject_failed_download(start: str) -> None:
             raise UnreadableError(cause)
 
 
-def is_plain_utf8(start: bytes) -> bool:
-    """Judge a file by its first four bytes."""
-    return json.detect_encoding(start) == "utf-8"
-
-
 def decode(data: bytes) -> tuple[str, str | None]:
     """Return the text, and how it was saved unless that is plain UTF-8."""
     if data and not data.strip(b"\0"):
         raise UnreadableError(f"holds only zero bytes. {DOWNLOAD_AGAIN}")
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if error.end >= len(data):
-            raise UnreadableError(f"is cut short. {DOWNLOAD_AGAIN}") from None
-        raise NotUnicodeError(
-            f"is not Unicode text (byte {data[error.start]:#x} at offset "
-            f"{error.start}), and nothing tells its code page. Save it as UTF-8."
-        ) from None
+    # A vocabulary looks like noise to the library's statistics, and a template may
+    # name a charset. So it samples only the first bytes, and drops no valid reading.
+    readings = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=8, threshold=math.inf, preemptive_behaviour=False
+    )
+    if (reading := next(filter(_is_certain, readings), None)) is None:
+        raise _not_unicode(data, list(readings))
     # Each tool that converts a file may add a mark of its own.
-    text = text.lstrip("\ufeff")
+    text = str(reading).lstrip("\ufeff")
     reject_failed_download(text)
-    if encoding == "utf-8":
-        return text, None
-    if encoding == "utf-8-sig":
-        return text, "skipped its byte order mark"
-    return text, f"read it as {encoding.upper()}"
+    if not _is_utf8(reading):
+        return text, f"read it as {reading.encoding.upper().replace('_', '-')}"
+    return text, "skipped its byte order mark" if reading.bom else None
+
+
+def _is_utf8(reading: CharsetMatch) -> bool:
+    return reading.encoding in ("ascii", "utf_8")
+
+
+def _is_certain(reading: CharsetMatch) -> bool:
+    """Most bytes are valid in most code pages, and as Chinese in UTF-16."""
+    if reading.bom or _is_utf8(reading):
+        return True
+    return reading.encoding.startswith("utf_") and str(reading)[:1].isascii()
+
+
+def _not_unicode(data: bytes, readings: Sequence[CharsetMatch]) -> UnreadableError:
+    before, _, after = data.decode(errors="replace").partition("\ufffd")
+    if not after:
+        return UnreadableError(f"is cut short. {DOWNLOAD_AGAIN}")
+    return NotUnicodeError(before.count("\n") + 1, readings)
 
 
 def parse_json(text: str) -> tuple[Any, str | None]:
@@ -80,57 +96,62 @@ def parse_json(text: str) -> tuple[Any, str | None]:
     try:
         try:
             return json.loads(text), None
-        except json.JSONDecodeError as error:
-            return _parse_edited_json(text, error), "skipped what is not strict JSON"
+        except json.JSONDecodeError:  # as it would be in transformers and upstream
+            return _parse_edited_json(text), "skipped what is not strict JSON"
     except RecursionError:
         raise UnreadableError("is nested too deeply to be a model's file.") from None
     except ValueError as error:
         raise UnreadableError(f"is not valid JSON: {error}") from None
 
 
-def _parse_edited_json(text: str, error: json.JSONDecodeError) -> Any:
+def _parse_edited_json(text: str) -> Any:
     """Allow comments, trailing commas and end-of-file padding."""
-    text = text.rstrip("\0\x1a \t\r\n")
-    opened = text.lstrip().startswith("{") and "}" not in text[error.pos :]
-    if opened or error.msg.startswith("Unterminated") or error.pos >= len(text):
-        raise UnreadableError(f"is cut short at line {error.lineno}. {DOWNLOAD_AGAIN}")
+    data = text.rstrip("\0\x1a \t\r\n").encode()
     try:
-        return json.loads(_TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)))
-    except json.JSONDecodeError:
-        raise UnreadableError(
-            f"is not valid JSON: {error.msg.removesuffix(' at')} at line "
-            f"{error.lineno}, column {error.colno}. Correct it, or download it again."
-        ) from None
+        return rapidjson.loads(data, parse_mode=_AS_EDITED)
+    except rapidjson.JSONDecodeError as error:
+        if not (parsed := _PARSE_ERROR.fullmatch(str(error))):
+            raise
+    offset, cause = int(parsed[1]), parsed[2]
+    lines = data[:offset].decode(errors="replace").split("\n")
+    is_unclosed = data.lstrip().startswith(b"{") and b"}" not in data[offset:]
+    if offset >= len(data) or is_unclosed:
+        raise UnreadableError(f"is cut short at line {len(lines)}. {DOWNLOAD_AGAIN}")
+    raise UnreadableError(
+        f"is not valid JSON: {cause} at line {len(lines)}, column "
+        f"{len(lines[-1]) + 1}. Correct it, or download it again."
+    )
 
 
-def decode_code_page(data: bytes, tokens: Collection[str]) -> tuple[str, str] | None:
-    """Decode JSON settings that are not Unicode, if that takes no guess.
+def confirmed_reading(
+    readings: Sequence[CharsetMatch], tokens: Collection[str]
+) -> str | None:
+    """The text of JSON settings in a code page, if that takes no guess.
 
-    A reading counts when all the non-ASCII text in its tokens and templates is
-    made of `tokens`. Text elsewhere, such as a path, has no effect on ids.
+    A reading counts when all the non-ASCII text in its tokens, templates and labels
+    is made of `tokens`. Text elsewhere, such as a path, has no effect on answers.
     """
     known = sorted((t for t in tokens if not t.isascii()), key=len, reverse=True)
-    readings: dict[tuple[str, ...], tuple[str, str]] = {}
-    for code_page in _CODE_PAGES:
+    confirmed: dict[tuple[str, ...], str] = {}
+    for text in map(str, readings):
         try:
-            text = data.decode(code_page)
             settings, _ = parse_json(text)
-        except (UnicodeDecodeError, UnreadableError):
+        except UnreadableError:
             continue
         if not isinstance(settings, dict):
             continue
         effective = {
             key: value
             for key, value in settings.items()
-            if not key.isascii() or _SHAPES_IDS.search(key)
+            if not key.isascii() or _AFFECTS_ANSWERS.search(key)
         }
         strings = tuple(_strings(effective))
         rest = "\n".join(strings)
         for token in known:
             rest = rest.replace(token, "")
         if rest.isascii():
-            readings.setdefault(strings, (text, f"read it as {code_page}"))
-    return next(iter(readings.values())) if len(readings) == 1 else None
+            confirmed.setdefault(strings, text)
+    return next(iter(confirmed.values())) if len(confirmed) == 1 else None
 
 
 def _strings(value: object) -> Iterator[str]:
