@@ -9,8 +9,10 @@ export LONGTAIL_TARGET := $(TARGET)
 endif
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 python := .venv/bin/python
+# tests/support/tiers.py forms the groups, and puts them in order.
+pytest := $(python) -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: help serve dev test lint wheel check-sm70 cuda-toolkit check-hip check-dtk hip-toolkit gpu-check bench rebase venv
+.PHONY: help serve dev test-quick test test-all lint wheel check-sm70 cuda-toolkit check-hip check-dtk hip-toolkit gpu-check bench rebase venv
 .NOTPARALLEL:
 
 help:
@@ -29,14 +31,26 @@ serve: venv ## build for this machine and serve MODEL on PORT, passing ARGS to `
 dev: venv ## set up .venv, with the fork installed and our Python editable
 	@$(python) -m tools.develop engine tools
 
-test: dev cuda-toolkit hip-toolkit lint ## set up, lint, check types and run the tests (ARGS go to pytest)
-	$(python) -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+test-quick test test-all: dev cuda-toolkit hip-toolkit lint
 
-lint: venv ## run ruff, mypy and the patch check
+test-quick: ## set up, lint, and run the tests that start no engine (ARGS go to pytest)
+	$(pytest) -m "not (engine or slow or exhaustive)" $(ARGS)
+
+test: ## what CI runs: those, and one engine for each distinct path
+	$(pytest) -m "not exhaustive" $(ARGS)
+
+test-all: ## every test, upstream's tests of the files that we patch, and the full wheels
+	$(pytest) $(ARGS)
+	$(python) -m tools.upstream_tests
+	$(MAKE) check-sm70
+	$(MAKE) check-hip check-dtk TARGET=gfx906
+
+lint: venv ## run ruff, mypy, the check of imports between layers and the patch check
 	@$(python) -m tools.develop requirements tools
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(python) -m mypy
+	$(python) -m tools.check_imports
 	$(python) -m tools.patches check
 
 wheel: venv ## build a wheel for TARGET in dist/
@@ -71,7 +85,6 @@ gpu-check: venv ## on a real card: kernel tests and benchmarks, into one report
 
 bench: dev cuda-toolkit hip-toolkit ## print our kernels' modelled ceilings beside upstream's, and plot them
 	$(python) -m benchmarks.ceilings $(ARGS)
-	$(python) -m benchmarks.gcn_ceilings
 
 rebase: venv ## move the pin and the patches to upstream's VERSION (ARGS=--dry-run only reports)
 	@$(python) -m tools.patches rebase "$(VERSION)" $(ARGS)

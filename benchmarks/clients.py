@@ -1,13 +1,13 @@
 """Crowds of OpenAI clients, patient and not, for a server on this machine."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from urllib.request import ProxyHandler, build_opener
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 # Only a hang should reach this.
 PATIENCE_SECONDS = 300
@@ -84,10 +84,15 @@ def metric(url: str, name: str) -> float:
     opener = build_opener(ProxyHandler({}))
     with opener.open(f"{url}/metrics", timeout=PATIENCE_SECONDS) as page:
         text = page.read().decode()
-    values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)
+    values = [
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == f"vllm:{name}"
+    ]
     if not values:
         raise LookupError(f"{url}/metrics has no vllm:{name}")
-    return sum(map(float, values))
+    return sum(values)
 
 
 def wait_until(condition: Callable[[], bool], what: str) -> None:

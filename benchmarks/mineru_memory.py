@@ -14,10 +14,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools.rehearsal import families, plan
-from tools.rehearsal.machine import Machine
 from tools.rehearsal.mock.memory import tensors_in
 from tools.rehearsal.mocked_machine import MockedMachine
-from tools.rehearsal.v100 import V100, sm70_wheel
+from tools.rehearsal.v100 import v100
 
 _BUDGET = 6 << 30
 _TEXT = {
@@ -59,7 +58,7 @@ def _peak_of_tower(columns: int, model: Any) -> int:
 
 def _tower_bytes_per_patch() -> float:
     """Runs on the mocked card."""
-    from tools.rehearsal import performance
+    from tools.rehearsal import engine
 
     family = families.QWEN2_VL
     tower = family.config["vision_config"] | _TOWER | {"depth": 2}
@@ -67,7 +66,7 @@ def _tower_bytes_per_patch() -> float:
     # A quick start, but with the unfused activations that the default start has.
     quick = {"skip_mm_profiling": True, "enforce_eager": True}
     unfused = {"compilation_config": {"custom_ops": ["none"]}}
-    llm = performance.start(family, plan.SMALL | quick | unfused).llm
+    llm = engine.start(family, plan.SMALL | quick | unfused).llm
     small, large = (llm.apply_model(partial(_peak_of_tower, n))[0] for n in (4, 8))
     return (large - small) / 16
 
@@ -81,8 +80,8 @@ def needs() -> dict[str, float]:
     )
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(config)
-    with MockedMachine(Machine(V100, sm70_wheel())) as theatre:
-        record = theatre.run(_tower_bytes_per_patch, environment=plan.ONE_PROCESS)
+    with MockedMachine(v100(foreign_packages_installed=False)) as machine:
+        record = machine.run(_tower_bytes_per_patch, environment=plan.ONE_PROCESS)
     if record.problems:
         raise SystemExit("\n".join([record.log, *record.problems]))
     head_size = _TEXT["hidden_size"] // _TEXT["num_attention_heads"]

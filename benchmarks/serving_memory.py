@@ -14,9 +14,9 @@ import sys
 
 import openai
 import psutil
+from tabulate import tabulate
 
 from benchmarks.clients import stream_all, wait_until_idle
-from benchmarks.tables import markdown_table
 
 STREAMS = 64
 OVERLONG_PROMPTS = 8
@@ -90,7 +90,8 @@ def main() -> None:
     rows.append(["per 1,000, second half", *(f"{slope:+.1f}" for slope in slopes)])
     names = [process.name().removeprefix("VLLM::") for process in processes[1:]]
     print("Anonymous resident memory, in MiB\n")
-    print(markdown_table(["requests", "API server", *names], rows))
+    header = ["requests", "API server", *names]
+    print(tabulate(rows, header, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

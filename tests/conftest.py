@@ -1,32 +1,41 @@
-from functools import partial
-
 import pytest
 
-from tools.rehearsal.machine import Machine
-from tools.rehearsal.mocked_machine import MockedMachine
-from tools.rehearsal.v100 import V100, sm70_wheel
+from tests.support import harness, tiers
+
+
+@pytest.fixture(scope="session")
+def warm_cpu():
+    return harness.cpu()
 
 
 @pytest.fixture(scope="session")
 def v100():
     """FlashInfer and flash-attn are installed here, so importing either is noticed."""
-    with MockedMachine(
-        Machine(V100, sm70_wheel(), foreign_packages_installed=True)
-    ) as opened:
-        yield opened
+    return harness.mocked("v100")
 
 
 @pytest.fixture(scope="session")
 def bare_v100():
-    with MockedMachine(Machine(V100, sm70_wheel())) as opened:
-        yield opened
+    return harness.mocked("bare_v100")
 
 
-@pytest.fixture
-def on_v100(v100):
-    def run(function, *arguments, cards=None, environment=None, **keywords):
-        record = v100.run(partial(function, *arguments, **keywords), cards, environment)
-        print(record.log, *record.problems, sep="\n")
-        return record
+@pytest.fixture(scope="session")
+def mi50():
+    return harness.mocked("mi50")
 
-    return run
+
+@pytest.fixture(scope="session")
+def k100_ai():
+    return harness.mocked("k100_ai")
+
+
+# Before `-m` selects by marker, and xdist reads the groups.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    tiers.mark_engine_tests(items)
+    if hasattr(config, "workerinput"):
+        items[:] = tiers.assign_groups(items)
+
+
+def pytest_runtest_protocol(item):
+    tiers.running_test = item

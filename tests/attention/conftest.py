@@ -3,7 +3,6 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.servers import serve
-from tools.base.checkout import Checkout
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +16,7 @@ def serve_through_volta():
             *("--attention-backend=VOLTA", "--dtype=float16", "--enforce-eager"),
             "--worker-extension-cls=tests.attention.probe.LaunchCounter",
             *arguments,
-            env={"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Checkout().root)},
+            env={"VLLM_SERVER_DEV_MODE": "1"},
         ) as server:
 
             def take_launch_counts():

@@ -7,6 +7,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Dynamic
 from tests.support.models import save_tiny_qwen3
 from tests.support.servers import SMALL_CHAT_MODEL
 
+pytestmark = pytest.mark.engine
+
 CHUNK, BLOCK, NEW_TOKENS = 48, 16, 12
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, lit the great lamp, and "

@@ -15,7 +15,7 @@ from tools.rehearsal.machine import Cards
 def on(request):
     def run(machine, function, *arguments, cards=None, **keywords):
         call = partial(function, *arguments, **keywords)
-        record = request.getfixturevalue(machine).run(call, cards)
+        record = request.getfixturevalue(machine).run(call, cards=cards)
         print(record.log, *record.problems, sep="\n")
         return record
 

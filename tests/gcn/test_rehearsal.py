@@ -3,12 +3,14 @@ answer is held to transformers. The vendors' add-ons are installed, and importin
 is a fault; the MI50's amdsmi says gfx9006, and the K100-AI has none."""
 
 import dataclasses
+import re
 from functools import partial
 
 import pytest
 
-from tests.quant.checkpoints import write_twins
+from tests.quant.checkpoints import write_quantized
 from tests.quant.recipes import AWQ, GPTQ, packed
+from tools.base.checkout import Checkout
 from tools.rehearsal import families, gcn, plan
 from tools.rehearsal.checkpoints import write_checkpoint
 
@@ -20,27 +22,28 @@ FEW_ROWS, WEIGHT_ONLY, EXPERTS = (
 )
 
 
-def answer(family, twins, arguments, feature):
+def answer(family, pair, arguments, feature):
     from tests.quant import rehearsed
     from tools.rehearsal import features
 
-    rehearsed.answer(family, twins, arguments, getattr(features, feature))
+    rehearsed.answer(family, pair, arguments, getattr(features, feature))
 
 
-def rehearse(theatre, folder, has_matrix_cores, family, feature, recipe=None, **flags):
+def rehearse(machine, folder, has_matrix_cores, family, feature, recipe=None, **flags):
     """The checkpoints are in bf16."""
     write_checkpoint(family, folder / "source")
-    twins = write_twins(folder / "source", recipe, folder)
+    pair = write_quantized(folder / "source", recipe, folder)
     if has_matrix_cores and "dtype" not in flags:
         # bf16 rounds more coarsely than fp16.
         family = dataclasses.replace(family, tolerance=2 * family.tolerance)
     on_triton = has_matrix_cores and "attention_backend" not in flags
-    scene = plan.Scene("", plan.SMALL | flags, {feature: feature}, on_triton)
-    call = partial(answer, family, twins, scene.arguments, feature)
+    scenario = plan.Scenario("", plan.SMALL | flags, {feature: feature}, on_triton)
+    call = partial(answer, family, pair, scenario.arguments, feature)
     left_over = LEFT_OVER if "enforce_eager" in flags else {}
-    record = theatre.run(call, scene.cards, plan.ONE_PROCESS | left_over)
-    print(record.log)
-    assert plan.problems(record, scene) == []
+    record = machine.run(
+        call, cards=scenario.cards, environment=plan.ONE_PROCESS | left_over
+    )
+    assert plan.problems(record, scenario) == []
     assert "Failed to" not in record.log
     return record
 
@@ -73,6 +76,7 @@ def test_mi50_decodes_fp16_with_the_few_row_kernel_compiled_and_in_graphs(on_mi5
     assert any(name.startswith("triton_") for name in record.names("launch"))
 
 
+@pytest.mark.exhaustive
 def test_mi50_awq_with_many_requests(on_mi50):
     record = on_mi50(
         families.QWEN2_5, "many_requests", AWQ(128), **EAGER, max_num_seqs=20
@@ -103,6 +107,7 @@ def test_k100_ai_dense_in_bf16_compiled_and_in_graphs(on_k100_ai):
     assert any(name.startswith("triton_") for name in record.names("launch"))
 
 
+@pytest.mark.exhaustive
 def test_k100_ai_awq_with_many_requests(on_k100_ai):
     """Reported: a crash in a vendor kernel. AWQ checkpoints are mostly in fp16."""
     flags = EAGER | {"max_num_seqs": 8, "dtype": "float16"}
@@ -115,11 +120,32 @@ def test_k100_ai_experts_on_two_pcie_cards(on_k100_ai):
     record = on_k100_ai(families.QWEN3_MOE, "text", **EAGER, tensor_parallel_size=2)
     assert "fused_moe_kernel" in record.names("launch")
     assert_used_rccl(record)
-    # The same run would have failed without the build's flag.
-    unflagged = gcn.as_built_by_dtk(gcn.hip_wheel("gfx928"), flags=[])
-    assert "_moe_C::moe_align_block_size" in record.names("op") & {
-        *unflagged.unusable_ops
-    }
+
+
+def answer_with_wheel(wheel):
+    from tools.rehearsal import engine
+    from tools.rehearsal.mock import ops
+
+    ops.route_upstreams(wheel)
+    return engine.try_features(families.QWEN3_MOE, plan.SMALL | EAGER, ["text"])
+
+
+def test_k100_ai_does_not_start_if_built_with_dtks_own_limit_on_threads(k100_ai):
+    wheel = gcn.as_built_by_dtk(gcn.hip_wheel("gfx928"), flags=[])
+    record = k100_ai.run(answer_with_wheel, wheel, environment=plan.ONE_PROCESS)
+    assert "threads, and was compiled for 256" in record.error
+
+
+@pytest.mark.parametrize(("op", "threads"), gcn.THREADS_BY_OP.items())
+def test_the_mocks_block_sizes_are_those_of_upstreams_launchers(op, threads):
+    """A launcher's text is its function, and the macros that this calls."""
+    function = re.compile(rf"^void {op.partition('::')[2]}\(.*?^}}", re.M | re.S)
+    sources = (path.read_text() for path in Checkout().staged.glob("csrc/**/*.cu"))
+    (found,) = filter(None, map(function.search, sources))
+    macros = re.findall(r"^#define (\w+)((?:.*\\\n)*.*)", found.string, re.M)
+    launcher = found[0] + "".join(body for name, body in macros if name in found[0])
+    sizes = re.findall(r"\b(?:block|block_size|threads)\b[^;]*", launcher)
+    assert max(map(int, re.findall(r"\b\d+\b", " ".join(sizes)))) == threads
 
 
 def test_k100_ai_quantized_experts_stay_in_bf16(on_k100_ai):
@@ -132,10 +158,12 @@ def test_k100_ai_vision(on_k100_ai):
     on_k100_ai(families.QWEN2_VL, "image", **EAGER)
 
 
+@pytest.mark.exhaustive
 def test_k100_ai_takes_our_attention_when_asked(on_k100_ai):
     flags = {"attention_backend": "GCN", "mm_encoder_attn_backend": "GCN"}
     on_k100_ai(families.QWEN3_VL, "image", **EAGER, **flags, dtype="float16")
 
 
+@pytest.mark.exhaustive
 def test_k100_ai_gated_delta_layers_and_heads_of_256(on_k100_ai):
     on_k100_ai(families.QWEN3_5, "text", **EAGER, language_model_only=True)

@@ -1,14 +1,16 @@
 """All of SmolLM2 through the GCN kernels, on the host executor with 64 lanes."""
 
+import pytest
 from transformers import AutoTokenizer
 
 from tests.quant import engines
-from tests.quant.checkpoints import write_twins
+from tests.quant.checkpoints import write_quantized
 from tests.quant.engines import NEW_TOKENS
 from tests.quant.recipes import AWQ
 from tests.quant.test_serving import TOLERANCE, save_smollm2
 from tests.support.servers import SMALL_CHAT_MODEL, serve
-from tools.base.checkout import Checkout
+
+pytestmark = pytest.mark.engine
 
 LAYERS, MATRICES = 30, 4
 PROBE = "tests.gcn.probe.Probe"
@@ -26,7 +28,7 @@ def test_served_in_fp16():
         *("--attention-backend=GCN", "--linear-backend=gcn", "--dtype=float16"),
         *("--max-model-len=48", "--max-num-batched-tokens=48", "--max-num-seqs=1"),
         *("--enforce-eager", f"--worker-extension-cls={PROBE}"),
-        env={"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Checkout().root)},
+        env={"VLLM_SERVER_DEV_MODE": "1"},
     ) as server:
         server.call_workers("take_launch_counts")
         tokens, logprobs = engines.complete(server, prompt)
@@ -38,11 +40,12 @@ def test_served_in_fp16():
     assert counts["few_row_matmul"] == LAYERS * MATRICES * (NEW_TOKENS - 1)
 
 
+@pytest.mark.exhaustive
 def test_in_4_bits(tmp_path):
-    twins = write_twins(save_smollm2(tmp_path / "source"), AWQ(64), tmp_path)
+    pair = write_quantized(save_smollm2(tmp_path / "source"), AWQ(64), tmp_path)
     prompt = AutoTokenizer.from_pretrained(SMALL_CHAT_MODEL)("Paris is in").input_ids
     answer = engines.generate(
-        twins.quantized,
+        pair.quantized,
         prompt,
         linear_backend="gcn",
         moe_backend="auto",
@@ -51,6 +54,6 @@ def test_in_4_bits(tmp_path):
         max_num_batched_tokens=4,
     )
     reported = answer.tokens, answer.logprobs
-    engines.assert_agrees(twins.dequantized, prompt, *reported, TOLERANCE)
+    engines.assert_agrees(pair.dequantized, prompt, *reported, TOLERANCE)
     assert answer.launches["weight_only_matmul"] == LAYERS * MATRICES * NEW_TOKENS
     assert answer.launches["write_kv_cache"] == LAYERS * NEW_TOKENS

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.test_weight_files import POINTER
 from tests.guard import architectures
-from tests.guard.loads import editing, loaded, refusal
+from benchmarks.model_loading import loaded
+from tests.guard.loads import editing, refusal
 from tests.quant.checkpoints import edit_config, write_quantized
 from tests.quant.recipes import AWQ, FP8, GPTQ, packed
 from vllm.longtail.guard.weights.watcher import overflowing_peak

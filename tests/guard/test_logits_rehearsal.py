@@ -19,9 +19,9 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture
-def generate(on_v100, checkpoint):
+def generate(v100, checkpoint):
     def run(**arguments):
-        record = on_v100(
+        record = v100.run(
             rehearsed_logits.generate,
             checkpoint[0],
             cards=plan.NEARLY_FULL,
@@ -63,20 +63,20 @@ def test_turned_off_it_samples_regardless(generate):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_kernel_agrees_with_the_cpu(on_v100, dtype):
+def test_the_kernel_agrees_with_the_cpu(v100, dtype):
     """More columns than the kernel reads at once, and a request with no rows."""
     logits = torch.randn(8, 8200, generator=torch.manual_seed(0)).to(dtype)
     logits[0, 1:] = logits[6] = -torch.inf
     logits[2, 0] = logits[3, -1] = torch.nan
     logits[7, 8193] = torch.inf
     starts = torch.tensor([0, 1, 4, 4, 7, 8], dtype=torch.int32)
-    record = on_v100(rehearsed_logits.blank_on_the_card, logits, starts)
+    record = v100.run(rehearsed_logits.blank_on_the_card, logits, starts)
     assert record.problems == []
     assert blank_unusable_rows(logits, starts).tolist() == [0, 2, 0, 3, 1]
     assert record.result == ([0, 2, 0, 3, 1], logits.tolist())
 
 
-def test_the_host_never_waits_for_the_card(on_v100):
-    record = on_v100(rehearsed_logits.check_while_waiting_is_forbidden)
+def test_the_host_never_waits_for_the_card(v100):
+    record = v100.run(rehearsed_logits.check_while_waiting_is_forbidden)
     assert record.problems == []
     assert record.result == [0, 0, 1]

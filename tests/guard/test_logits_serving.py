@@ -3,12 +3,14 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 
+from benchmarks.clients import metric
 from tests.guard.poisoned import HEALTHY, MESSAGE, POISON, greedy_tokens, save_poisoned
 from tests.support.servers import serve
+
+pytestmark = pytest.mark.engine
 
 ARGUMENTS = [
     *("--enforce-eager", "--skip-tokenizer-init", "--enable-prompt-tokens-details"),
@@ -42,8 +44,7 @@ def complete(server, prompt, stream=False, **fields):
 
 
 def failures_counted(server):
-    page = httpx.get(f"{server.url}/metrics", trust_env=False).text
-    return float(re.search(r"^vllm:corrupted_requests_total\S* (\S+)", page, re.M)[1])
+    return metric(server.url, "corrupted_requests_total")
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,16 @@
 
 import json
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import httpx
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.guard.poisoned import POISON, greedy_tokens, save_poisoned
-from tests.support.servers import ENGINE_ENVIRONMENT, SMALL_CHAT_MODEL, serve
-from tests.verify.harness import in_fork, in_warm_process
+from tests.support.harness import vllm
+from tests.support.servers import SMALL_CHAT_MODEL, WARM_FLAGS, serve
+
+pytestmark = pytest.mark.engine
 
 MESSAGE = "The model produced non-finite"
 GOOD = "the cat sat"
@@ -145,7 +144,7 @@ def test_every_route_of_the_server(models, kind):
 
 
 @pytest.mark.parametrize("kind", ["generate", "embed"])
-def test_run_batch(models, kind, tmp_path, monkeypatch):
+def test_run_batch(warm_cpu, models, kind, tmp_path):
     (root, bad, _), (folder, flags, _) = models, KINDS[kind]
     urls = ["/v1/completions", "/v1/chat/completions"]
     if kind == "embed":
@@ -157,17 +156,10 @@ def test_run_batch(models, kind, tmp_path, monkeypatch):
         for text in (bad, GOOD)
     ]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
-    for variable in ENGINE_ENVIRONMENT.items():
-        monkeypatch.setenv(*variable)
-    command = [Path(sys.executable).with_name("vllm"), "run-batch", *FLAGS]
-    command += [
-        f"--model={root / folder}",
-        "-i",
-        tmp_path / "in",
-        "-o",
-        tmp_path / "out",
-    ]
-    subprocess.run([*command, *(f for f in flags if "runner" in f)], check=True)
+    command = ["run-batch", f"--model={root / folder}", *FLAGS, *WARM_FLAGS]
+    command += ["-i", tmp_path / "in", "-o", tmp_path / "out"]
+    command += [flag for flag in flags if "runner" in flag]
+    warm_cpu.command(vllm, *command).check_returncode()
     results = list(map(json.loads, (tmp_path / "out").read_text().splitlines()))
     assert len(results) == len(lines)
     for result in results:
@@ -198,12 +190,12 @@ def generate_offline(folder, bad, prompts):
     ]
 
 
-def test_offline_generation_with_a_shared_prefix_and_in_beams(models):
+def test_offline_generation_with_a_shared_prefix_and_in_beams(warm_cpu, models):
     root, bad, model = models
     shared = list(range(100, 148))
     prompts = [[*shared, 50, 51, POISON, 52], [*shared, 60, 61], [*shared, POISON]]
-    outputs, (failed_beams, beams) = in_warm_process(
-        in_fork, generate_offline, root / "lm", bad, prompts
+    outputs, (failed_beams, beams) = warm_cpu.call(
+        generate_offline, root / "lm", bad, prompts
     )
     poisoned, healthy, also_poisoned, bad_chat, good_chat = outputs
     for failed in (poisoned, also_poisoned, bad_chat, *failed_beams):
@@ -221,9 +213,9 @@ def pool_offline(folder, method, bad):
 @pytest.mark.parametrize(
     ("folder", "method"), [("lm", "embed"), ("classifier", "classify")]
 )
-def test_offline_pooling(models, folder, method):
+def test_offline_pooling(warm_cpu, models, folder, method):
     root, bad, _ = models
-    pooled, scores = in_warm_process(in_fork, pool_offline, root / folder, method, bad)
+    pooled, scores = warm_cpu.call(pool_offline, root / folder, method, bad)
     for failed, fine in (pooled, scores):
         assert MESSAGE in failed.error.message and fine.error is None
     assert [math.isnan(each.outputs.score) for each in scores] == [True, False]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.guard.loads import SMALL, loading_process
+from benchmarks.model_loading import SMALL
 from tests.guard.test_loading import LAYER, says
 from tests.quant.engines import NEW_TOKENS, assert_agrees
 from tools.rehearsal import plan
@@ -75,13 +75,11 @@ def fill_a_dummy(run):
 
 
 def on_the_cpu(folder):
-    os.environ.update(LAYERWISE)
     fill_a_dummy(Run(folder, load_format="dummy", **SMALL))
 
 
-def test_the_cpu_engine_waits_for_a_whole_update(dense):
-    with loading_process() as run:
-        run(on_the_cpu, dense)
+def test_the_cpu_engine_waits_for_a_whole_update(warm_cpu, dense):
+    warm_cpu.call(on_the_cpu, dense, environment=LAYERWISE)
 
 
 def in_two_stages(folder):
@@ -94,10 +92,11 @@ def in_two_stages(folder):
     run.assert_refuses("level-2 sleep discarded")
 
 
-def test_workers_in_other_processes_are_asked(on_v100, dense):
+def test_workers_in_other_processes_are_asked(v100, dense):
     cards = replace(plan.NEARLY_FULL, count=2)
     assert (
-        on_v100(in_two_stages, dense, cards=cards, environment=LAYERWISE).problems == []
+        v100.run(in_two_stages, dense, cards=cards, environment=LAYERWISE).problems
+        == []
     )
 
 
@@ -165,8 +164,8 @@ def transfer(folder):
 
 
 @pytest.mark.parametrize("scenario", [sleep_and_wake, sleep_unguarded, transfer])
-def test_the_gpu_worker(on_v100, dense, scenario):
-    record = on_v100(
+def test_the_gpu_worker(v100, dense, scenario):
+    record = v100.run(
         scenario, dense, cards=plan.NEARLY_FULL, environment=plan.ONE_PROCESS
     )
     assert record.problems == []

@@ -27,6 +27,8 @@ from tests.support.models import save_tiny_qwen3
 from tests.support.servers import ENGINE_ENVIRONMENT, free_port, running
 from tools.rehearsal.tokenizer import VOCABULARY_SIZE, make_tokenizer
 
+pytestmark = pytest.mark.engine
+
 VLLM = Path(sys.executable).with_name("vllm")
 CONTEXT = 4096
 # Far more than is generated before a test acts on the stream.

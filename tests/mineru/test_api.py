@@ -9,6 +9,8 @@ import pytest
 from tests.mineru import models
 from tests.support.servers import ENGINE_ENVIRONMENT, free_port, running
 
+pytestmark = pytest.mark.engine
+
 # MinerU forbids a run of 100 tokens to occur twice.
 EXPECTED = " ".join(100 * models.WORD.split())
 ON_THIS_MACHINE = ENGINE_ENVIRONMENT | {
@@ -56,6 +58,7 @@ def parse_page(api, **options):
     return response.json()["files"][0]["content"]["markdown"].strip()
 
 
+@pytest.mark.exhaustive
 def test_page_is_parsed_in_process(compose, start, tmp_path):
     # MinerU passes its processor only on a card. Here it is a plugin.
     (info := tmp_path / "plugin-1.dist-info").mkdir()

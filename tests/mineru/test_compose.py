@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow  # it fetches docker-compose
+
 PROFILES = {"in-process": {"api"}, "client-server": {"vlm-server", "api-client"}}
 
 

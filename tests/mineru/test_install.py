@@ -1,8 +1,11 @@
 import subprocess
 
+import pytest
+
 import vllm
 
 
+@pytest.mark.slow
 def test_documented_install_keeps_our_vllm_and_its_torch(mineru):
     added = {path.name.split("-")[0] for path in mineru.site_packages.glob("*-info")}
     assert {"mineru", "mineru_vl_utils"} <= added
@@ -13,6 +16,7 @@ def test_documented_install_keeps_our_vllm_and_its_torch(mineru):
     assert found.strip() == vllm.__version__
 
 
+@pytest.mark.slow
 def test_extra_that_wants_another_vllm_fails(mineru):
     result = mineru.pip("install", "--dry-run", "mineru[all]")
     assert result.returncode != 0

@@ -3,7 +3,7 @@
 import sys
 
 from tests.mineru import models
-from tools.rehearsal import journal, plan
+from tools.rehearsal import events, plan
 
 
 def compare_bans(site_packages):
@@ -15,13 +15,13 @@ def compare_bans(site_packages):
     return schedules.compare_bans(MinerULogitsProcessor, steps=80)
 
 
-def test_gpu_sampler_bans_what_the_processor_would_alone(on_v100, mineru):
-    record = on_v100(compare_bans, mineru.site_packages)
+def test_gpu_sampler_bans_what_the_processor_would_alone(v100, mineru):
+    record = v100.run(compare_bans, mineru.site_packages)
     assert record.problems == []
     seen = record.result
     print(seen)
-    events = ("finished", "preempted", "reordered", "sat out", "chunk")
-    assert min(seen[event] for event in (*events, "chunk of a resumed")) >= 3
+    kinds = ("finished", "preempted", "reordered", "sat out", "chunk")
+    assert min(seen[kind] for kind in (*kinds, "chunk of a resumed")) >= 3
     assert seen["bans"] >= 100
 
 
@@ -36,7 +36,7 @@ def note_late_copies():
         early = len(feed._copies)
         feed.start_copy()
         if any(request.params.extra_args for request in feed.requests.values()):
-            journal.note("copy", "late" if len(feed._copies) > early else "early")
+            events.note("copy", "late" if len(feed._copies) > early else "early")
         deliver(feed)
 
     replace(TokenFeed, deliver=watched)
@@ -73,10 +73,10 @@ def read_page(site_packages):
     return [(block.type, block.content) for block in blocks]
 
 
-def test_engine_starts_with_minerus_arguments_and_reads(on_v100, mineru, tmp_path):
+def test_engine_starts_with_minerus_arguments_and_reads(v100, mineru, tmp_path):
     home = models.write_home(tmp_path)
-    record = on_v100(read_page, mineru.site_packages, environment=home)
-    assert plan.problems(record, plan.Scene("MinerU", {}, {"": "image"})) == []
+    record = v100.run(read_page, mineru.site_packages, environment=home)
+    assert plan.problems(record, plan.Scenario("MinerU", {}, {"": "image"})) == []
     assert record.result == [("text", 5 * models.WORD)]
     assert "fit within the requested 6.08 GiB" in record.log
     assert record.names("copy") == {"early"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.quant.checkpoints import write_twins
+from tests.quant.checkpoints import write_quantized
 from tests.quant.engines import assert_agrees, generate
 from tests.quant.recipes import AWQ
 from tools.rehearsal.checkpoints import write_checkpoint
@@ -14,7 +14,9 @@ from tools.rehearsal.families import GEMMA3, GLM4, Family
 
 _GEMMA_TEXT = GEMMA3.config["text_config"]
 FAMILIES = [
-    Family("Gemma 2", "gemma2", _GEMMA_TEXT),
+    pytest.param(
+        Family("Gemma 2", "gemma2", _GEMMA_TEXT), marks=pytest.mark.exhaustive
+    ),
     Family("Gemma 3", "gemma3_text", _GEMMA_TEXT),
     replace(GLM4, config={**GLM4.config, "tie_word_embeddings": True}),
 ]
@@ -48,6 +50,7 @@ def test_the_activations_are_as_large_as_the_real_ones(checkpoint):
         assert peaks["residual"] > 293_000
 
 
+@pytest.mark.engine
 def test_plain_float16_gives_nan(checkpoint):
     off = {"longtail": {"keep_fp16_in_range": False}}
     answer = generate(checkpoint, PROMPT, **BACKENDS, additional_config=off)
@@ -55,14 +58,16 @@ def test_plain_float16_gives_nan(checkpoint):
     assert answer.tokens == []
 
 
+@pytest.mark.engine
 def test_ours_matches_float32(checkpoint):
     answer = generate(checkpoint, PROMPT, **BACKENDS)
     assert_agrees(checkpoint, PROMPT, answer.tokens, answer.logprobs, 0.02)
 
 
+@pytest.mark.exhaustive
 def test_4_bit_glm_4_through_our_kernels(tmp_path):
     write_checkpoint(GLM4, tmp_path / "source")
-    twins = write_twins(tmp_path / "source", AWQ(128), tmp_path)
-    answer = generate(twins.quantized, PROMPT)
+    pair = write_quantized(tmp_path / "source", AWQ(128), tmp_path)
+    answer = generate(pair.quantized, PROMPT)
     assert answer.launches[0] > 0
-    assert_agrees(twins.dequantized, PROMPT, answer.tokens, answer.logprobs, 0.02)
+    assert_agrees(pair.dequantized, PROMPT, answer.tokens, answer.logprobs, 0.02)

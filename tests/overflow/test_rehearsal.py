@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.quant import rehearsed
-from tests.quant.checkpoints import write_twins
+from tests.quant.checkpoints import write_quantized
 from tests.quant.recipes import AWQ
 from tools.rehearsal import plan
 from tools.rehearsal.checkpoints import write_checkpoint
@@ -16,15 +16,18 @@ EAGER = plan.SMALL | {"enforce_eager": True}
 
 @pytest.mark.parametrize(
     ("family", "recipe", "mode"),
-    [(GEMMA3, None, "layerwise"), (GLM4, AWQ(128), "direct")],
+    [
+        pytest.param(GEMMA3, None, "layerwise", marks=pytest.mark.exhaustive),
+        (GLM4, AWQ(128), "direct"),
+    ],
     ids=["gemma3", "4-bit-glm4"],
 )
-def test_reloaded_weights_stay_in_range(on_v100, tmp_path, family, recipe, mode):
+def test_reloaded_weights_stay_in_range(v100, tmp_path, family, recipe, mode):
     write_checkpoint(family, tmp_path / "source")
-    record = on_v100(
+    record = v100.run(
         rehearsed.answer,
         family,
-        write_twins(tmp_path / "source", recipe, tmp_path),
+        write_quantized(tmp_path / "source", recipe, tmp_path),
         EAGER | {"language_model_only": True},
         rehearsed.text_after_reload,
         environment=plan.ONE_PROCESS | {"VLLM_RELOAD_MODE": mode},
@@ -46,13 +49,13 @@ def picture_beside_text(folder):
     return [(o.outputs[0].finish_reason, o.outputs[0].stop_reason) for o in outputs]
 
 
-def test_an_overflow_in_a_vision_tower_fails_that_request(on_v100, tmp_path):
+def test_an_overflow_in_a_vision_tower_fails_that_request(v100, tmp_path):
     write_checkpoint(QWEN2_VL, tmp_path)
     path = tmp_path / "model.safetensors"
     weights = load_file(path)
     (name,) = (name for name in weights if name.endswith("blocks.1.mlp.fc2.weight"))
     save_file(weights | {name: weights[name] * 1e5}, path, {"format": "pt"})
-    record = on_v100(picture_beside_text, tmp_path, environment=plan.ONE_PROCESS)
+    record = v100.run(picture_beside_text, tmp_path, environment=plan.ONE_PROCESS)
     assert record.problems == []
     (finish, reason), text = record.result
     assert finish == "error"

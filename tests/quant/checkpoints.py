@@ -15,16 +15,16 @@ _QUANTIZED = re.compile(r"(?!.*vis).*\.layers\.\d+\..*(_proj|_qkv|_z|\.w\d)\.wei
 
 
 @dataclass(frozen=True)
-class Twins:
+class CheckpointPair:
     quantized: Path
     dequantized: Path
 
 
-def write_twins(source, recipe, folder):
+def write_quantized(source, recipe, folder):
     """With no recipe, both are the source."""
     if recipe is None:
-        return Twins(source, source)
-    twins = Twins(folder / "quantized", folder / "dequantized")
+        return CheckpointPair(source, source)
+    pair = CheckpointPair(folder / "quantized", folder / "dequantized")
     stored, values, skipped = {}, {}, []
     for name, tensor in load_file(source / "model.safetensors").items():
         layer = name.removesuffix(".weight")
@@ -35,12 +35,12 @@ def write_twins(source, recipe, folder):
         else:
             stored[name] = values[name] = tensor
             skipped += [layer] * (tensor.dim() == 2)
-    for path, tensors in ((twins.quantized, stored), (twins.dequantized, values)):
+    for path, tensors in ((pair.quantized, stored), (pair.dequantized, values)):
         shutil.copytree(source, path, ignore=shutil.ignore_patterns("*.safetensors"))
         contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
         save_file(contiguous, path / "model.safetensors", {"format": "pt"})
-    edit_config(twins.quantized, quantization_config=recipe.config(skipped))
-    return twins
+    edit_config(pair.quantized, quantization_config=recipe.config(skipped))
+    return pair
 
 
 def edit_config(folder, **fields):

@@ -1,25 +1,15 @@
 """Run a checkpoint on the cpu engine, in a fork of a process that has imported it."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.servers import ENGINE_ENVIRONMENT
+from tests.support import harness
 
 NEW_TOKENS = 3
 MAX_TOKENS = 16
-_PRELOADED = [
-    "vllm.entrypoints.llm",
-    "vllm.v1.worker.cpu_worker",
-    "vllm.model_executor.models.transformers",
-    "vllm.model_executor.models.qwen3_moe",
-    "vllm.longtail.quant.configs",
-]
 
 
 @dataclass(frozen=True)
@@ -31,15 +21,10 @@ class Answer:
 
 
 def generate(checkpoint, prompt, **arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_generate, checkpoint, prompt, arguments).result()
+    return harness.cpu().call(_generate, checkpoint, prompt, arguments)
 
 
 def _generate(checkpoint, prompt, arguments):
-    os.environ.update(ENGINE_ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    del os.environ["VLLM_CPU_KVCACHE_SPACE"]
     from vllm import LLM, SamplingParams
 
     defaults = {

@@ -6,13 +6,13 @@ from tools.rehearsal.reference import Reference
 from vllm import LLM
 
 
-def answer(family, twins, arguments, feature):
+def answer(family, pair, arguments, feature):
     """Check the engine's answers against transformers. Return the kernels' classes."""
     probe = "tests.quant.probe.Probe"
     with interpreter.starting_up():
-        llm = LLM(str(twins.quantized), worker_extension_cls=probe, **arguments)
-    reference = Reference(family, twins.dequantized)
-    feature(features.Engine(llm, family, twins.dequantized, reference))
+        llm = LLM(str(pair.quantized), worker_extension_cls=probe, **arguments)
+    reference = Reference(family, pair.dequantized)
+    feature(features.Engine(llm, family, pair.dequantized, reference))
     return llm.collective_rpc("kernel_classes")
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.quant import rehearsed
-from tests.quant.checkpoints import edit_config, write_twins
+from tests.quant.checkpoints import edit_config, write_quantized
 from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
 from tools.rehearsal import families, features
 from tools.rehearsal.checkpoints import write_checkpoint
@@ -20,6 +20,7 @@ SMALL = {
     "max_num_seqs": 2,
     "num_gpu_blocks_override": 32,
 }
+EXHAUSTIVE = pytest.mark.exhaustive
 DENSE = {"WeightOnlyKernel": 8}
 SPARSE = {"WeightOnlyKernel": 4, "GroupedExperts": 2}
 # As in Qwen3-30B-A3B on four cards, a rank's part ends in the middle of a group.
@@ -35,13 +36,12 @@ def rehearse(v100, tmp_path):
         family, recipe, feature=features.text, edit=None, environment=None, **arguments
     ):
         write_checkpoint(family, tmp_path / "source")
-        twins = write_twins(tmp_path / "source", recipe, tmp_path)
+        pair = write_quantized(tmp_path / "source", recipe, tmp_path)
         if edit:
-            edit_config(twins.quantized, quantization_config=recipe.config() | edit)
-        call = partial(rehearsed.answer, family, twins, SMALL | arguments, feature)
+            edit_config(pair.quantized, quantization_config=recipe.config() | edit)
+        call = partial(rehearsed.answer, family, pair, SMALL | arguments, feature)
         cards = Cards(arguments.get("tensor_parallel_size", 1))
-        record = v100.run(call, cards, environment)
-        print(record.log)
+        record = v100.run(call, cards=cards, environment=environment)
         return record
 
     return run
@@ -59,17 +59,33 @@ def assert_served(record, *kernels):
     }
 
 
+# CI reaches AWQ, GPTQ, compressed-tensors and FP8 through the tests further down.
 @pytest.mark.parametrize(
     ("family", "recipe", "kernels"),
     [
-        pytest.param(families.QWEN2_5, AWQ(128), DENSE, id="awq-was-refused"),
-        pytest.param(families.LLAMA, GPTQ(8, 128), DENSE, id="gptq-8-had-no-kernel"),
-        pytest.param(families.QWEN3_MOE, GPTQ(4, 128), SPARSE, id="gptq-4-printed-!"),
+        pytest.param(
+            families.QWEN2_5, AWQ(128), DENSE, id="awq-was-refused", marks=EXHAUSTIVE
+        ),
+        pytest.param(
+            families.LLAMA,
+            GPTQ(8, 128),
+            DENSE,
+            id="gptq-8-had-no-kernel",
+            marks=EXHAUSTIVE,
+        ),
+        pytest.param(
+            families.QWEN3_MOE,
+            GPTQ(4, 128),
+            SPARSE,
+            id="gptq-4-printed-!",
+            marks=EXHAUSTIVE,
+        ),
         pytest.param(
             families.QWEN3,
             compressed_fp8("tensor", "static"),
             DENSE,
             id="compressed-fp8",
+            marks=EXHAUSTIVE,
         ),
         pytest.param(families.QWEN3_MOE, None, {"GroupedExperts": 2}, id="fp16"),
     ],
@@ -118,6 +134,7 @@ def test_reloaded_weights_are_packed_again(rehearse, mode):
     assert_served(record, SPARSE)
 
 
+@pytest.mark.exhaustive
 def test_qwen3_5_with_its_partly_fused_projections(rehearse):
     record = rehearse(
         families.QWEN3_5,

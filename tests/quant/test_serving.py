@@ -5,11 +5,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.quant import engines
-from tests.quant.checkpoints import write_twins
+from tests.quant.checkpoints import write_quantized
 from tests.quant.engines import NEW_TOKENS
 from tests.quant.recipes import AWQ, FP8, GPTQ, Mixed, compressed_fp8, packed
 from tests.support.servers import SMALL_CHAT_MODEL, serve
-from tools.base.checkout import Checkout
+
+pytestmark = pytest.mark.engine
 
 LAYERS = 2
 TOLERANCE = 0.03
@@ -36,6 +37,14 @@ EXPERT_RECIPES = {
     "w4a16": packed(4, 32),
     "fp8": FP8("tensor"),
 }
+
+
+def cases(recipes, *distinct):
+    """test_linear.py and test_experts.py take each format through the layers."""
+    return [
+        pytest.param(name, marks=() if name in distinct else pytest.mark.exhaustive)
+        for name in recipes
+    ]
 
 
 def save_smollm2(folder, **changes):
@@ -72,10 +81,10 @@ def random_experts(tmp_path_factory):
 
 
 def run(source, recipe, folder, **arguments):
-    twins = write_twins(source, recipe, folder)
-    answer = engines.generate(twins.quantized, PROMPT, **arguments)
+    pair = write_quantized(source, recipe, folder)
+    answer = engines.generate(pair.quantized, PROMPT, **arguments)
     reported = PROMPT, answer.tokens, answer.logprobs, TOLERANCE
-    engines.assert_agrees(twins.dequantized, *reported)
+    engines.assert_agrees(pair.dequantized, *reported)
     return answer, reported
 
 
@@ -83,22 +92,22 @@ def test_all_of_smollm2_is_served_in_4_bits(tmp_path):
     source = save_smollm2(tmp_path / "source")
     tokenizer = AutoTokenizer.from_pretrained(SMALL_CHAT_MODEL)
     tokenizer.save_pretrained(source)
-    twins = write_twins(source, AWQ(64), tmp_path)
+    pair = write_quantized(source, AWQ(64), tmp_path)
     prompt = tokenizer("The capital of France is").input_ids
     with serve(
-        twins.quantized,
+        pair.quantized,
         *("--linear-backend=volta", "--attention-backend=VOLTA", "--dtype=float16"),
         *("--max-model-len=16", "--max-num-batched-tokens=8", "--max-num-seqs=1"),
         *("--enforce-eager", "--worker-extension-cls=tests.quant.probe.Probe"),
-        env={"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Checkout().root)},
+        env={"VLLM_SERVER_DEV_MODE": "1"},
     ) as server:
         server.call_workers("take_launch_counts")
         tokens, logprobs = engines.complete(server, prompt)
         assert server.call_workers("take_launch_counts") == [[30 * 4 * NEW_TOKENS, 0]]
-    engines.assert_agrees(twins.dequantized, prompt, tokens, logprobs, TOLERANCE)
+    engines.assert_agrees(pair.dequantized, prompt, tokens, logprobs, TOLERANCE)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", cases(RECIPES, "gptq-4-bit", "w4a16", "fp8-blocks"))
 def test_each_format_agrees_with_its_dequantized_self(first_layers, name, tmp_path):
     answer, reported = run(first_layers, RECIPES[name], tmp_path)
     assert answer.kernels == {"WeightOnlyKernel": 4 * LAYERS}
@@ -109,7 +118,7 @@ def test_each_format_agrees_with_its_dequantized_self(first_layers, name, tmp_pa
             engines.assert_agrees(first_layers, *reported)
 
 
-@pytest.mark.parametrize("name", EXPERT_RECIPES)
+@pytest.mark.parametrize("name", cases(EXPERT_RECIPES, "awq"))
 def test_experts_agree_with_their_dequantized_selves(random_experts, name, tmp_path):
     answer, _ = run(random_experts, EXPERT_RECIPES[name], tmp_path)
     linear = 0 if name == "fp16" else 4 * LAYERS

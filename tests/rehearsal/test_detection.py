@@ -7,15 +7,13 @@ from unittest import mock
 
 import pytest
 
+from tests.support.harness import MACHINES, MockedMachine
 from tools.base.checkout import Checkout
 from tools.rehearsal import families, plan
-from tools.rehearsal.machine import Machine
-from tools.rehearsal.mocked_machine import MockedMachine
 from tools.rehearsal.plan import ONE_PROCESS
-from tools.rehearsal.v100 import V100, sm70_wheel
 from tools.upstream import history
 
-SCENE = plan.Scene("eager", {"enforce_eager": True}, {"Text": "text"})
+SCENARIO = plan.Scenario("eager", {"enforce_eager": True}, {"Text": "text"})
 
 
 @pytest.fixture(scope="module")
@@ -24,14 +22,14 @@ def unpatched(tmp_path_factory):
     archive = ["git", "-C", Checkout().staged, "archive", history.BASE, "vllm"]
     files = subprocess.run(archive, check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", tree], input=files, check=True)
-    with MockedMachine(Machine(V100, sm70_wheel()), tree) as opened:
+    with MockedMachine(MACHINES["bare_v100"](), tree) as opened:
         yield opened
 
 
 def answer():
-    from tools.rehearsal.performance import perform
+    from tools.rehearsal.engine import try_features
 
-    return perform(families.QWEN3, plan.SMALL | SCENE.arguments, ["text"])
+    return try_features(families.QWEN3, plan.SMALL | SCENARIO.arguments, ["text"])
 
 
 def answer_with_flash_attn_built():
@@ -39,6 +37,7 @@ def answer_with_flash_attn_built():
     return answer()
 
 
+@pytest.mark.exhaustive
 def test_upstream_needs_flash_attn(unpatched):
     record = unpatched.run(answer, environment=ONE_PROCESS)
     assert (
@@ -46,16 +45,20 @@ def test_upstream_needs_flash_attn(unpatched):
     )
 
 
+@pytest.mark.exhaustive
 def test_upstream_then_needs_flashinfer(unpatched):
     record = unpatched.run(answer_with_flash_attn_built, environment=ONE_PROCESS)
     assert "topk_topp_sampler.py" in record.error
     assert "import of flashinfer halted" in record.error
 
 
+@pytest.mark.exhaustive
 def test_upstream_then_falls_back_to_triton_attention(unpatched):
     environment = ONE_PROCESS | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     record = unpatched.run(answer_with_flash_attn_built, environment=environment)
-    assert "attention went to kernel_unified_attention" in plan.failures(record, SCENE)
+    assert "attention went to kernel_unified_attention" in plan.failures(
+        record, SCENARIO
+    )
 
 
 def answer_with_rotary_left_out():
@@ -65,8 +68,8 @@ def answer_with_rotary_left_out():
     return answer()
 
 
-def test_a_wrong_answer_is_noticed(on_v100):
-    (failure,) = plan.failures(on_v100(answer_with_rotary_left_out), SCENE)
+def test_a_wrong_answer_is_noticed(v100):
+    (failure,) = plan.failures(v100.run(answer_with_rotary_left_out), SCENARIO)
     assert "a log-probability is off by" in failure
 
 
@@ -121,12 +124,12 @@ def read_what_nothing_wrote():
     return [bool(each.float().isnan().all()) for each in (*tensors, workspace)]
 
 
-def test_memory_that_was_never_written_holds_nan(on_v100):
-    assert on_v100(read_what_nothing_wrote).result == [True] * 4
+def test_memory_that_was_never_written_holds_nan(v100):
+    assert v100.run(read_what_nothing_wrote).result == [True] * 4
 
 
-def test_the_last_mapped_byte_of_the_cache_can_be_read(on_v100):
-    assert on_v100(read_the_cache, (2 << 20) - 1).result == 0
+def test_the_last_mapped_byte_of_the_cache_can_be_read(v100):
+    assert v100.run(read_the_cache, (2 << 20) - 1).result == 0
 
 
 @pytest.mark.parametrize(
@@ -147,8 +150,8 @@ def test_the_last_mapped_byte_of_the_cache_can_be_read(on_v100):
         (read_a_value_during_capture, "during CUDA graph capture"),
     ],
 )
-def test_planted_fault(on_v100, fault, problem):
-    assert problem in "\n".join(on_v100(fault).problems)
+def test_planted_fault(v100, fault, problem):
+    assert problem in "\n".join(v100.run(fault).problems)
 
 
 def replay_after_changing_both_operands():
@@ -163,23 +166,24 @@ def replay_after_changing_both_operands():
     return y.item()
 
 
-def test_a_replayed_graph_reads_tensors_anew_but_not_python_values(on_v100):
-    assert on_v100(replay_after_changing_both_operands).result == 10
+def test_a_replayed_graph_reads_tensors_anew_but_not_python_values(v100):
+    assert v100.run(replay_after_changing_both_operands).result == 10
 
 
 def count_launches():
     from tools.kernels.executor import Executor
-    from tools.rehearsal import features, performance
+    from tools.rehearsal import features
+    from tools.rehearsal.engine import start
 
-    engine = performance.start(families.QWEN3, plan.SMALL | SCENE.arguments)
+    engine = start(families.QWEN3, plan.SMALL | SCENARIO.arguments)
     executor = Executor()
     executor.reset()
     engine.generate("A prompt of more tokens than a decode step", features.parameters())
     return [executor.launches(k) for k in ("prefill_attention", "write_kv_cache")]
 
 
-def test_our_ops_reach_the_host_executor(on_v100):
+def test_our_ops_reach_the_host_executor(v100):
     layers, steps = 2, 3
-    record = on_v100(count_launches, environment=ONE_PROCESS)
+    record = v100.run(count_launches, environment=ONE_PROCESS)
     assert record.problems == []
     assert record.result == [layers, layers * steps]

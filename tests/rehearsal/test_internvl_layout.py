@@ -8,6 +8,8 @@ import math
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tools.rehearsal import families, plan
 
 CONFIG = {
@@ -63,8 +65,9 @@ def answer_about_a_picture():
     return output.outputs[0].cumulative_logprob
 
 
-def test_it_answers_through_our_kernels(on_v100):
-    record = on_v100(answer_about_a_picture, environment=plan.ONE_PROCESS)
+@pytest.mark.exhaustive
+def test_it_answers_through_our_kernels(v100):
+    record = v100.run(answer_about_a_picture, environment=plan.ONE_PROCESS)
     assert record.problems == []
     assert math.isfinite(record.result)
     ours = {"longtail::paged_attention", "longtail::varlen_attention"}

@@ -72,8 +72,8 @@ FLASH_VISION = {"mm_encoder_attn_backend": "FLASH_ATTN"}
     ],
     ids=lambda value: getattr(value, "name", None),
 )
-def test_what_volta_cannot_do_is_refused_with_a_remedy(on_v100, family, flags, remedy):
-    error = on_v100(settle, family, **flags).error
+def test_what_volta_cannot_do_is_refused_with_a_remedy(v100, family, flags, remedy):
+    error = v100.run(settle, family, **flags).error
     assert "The Tesla V100-SXM2-32GB cannot run this:" in error
     assert remedy in error
 
@@ -102,14 +102,14 @@ def test_what_volta_cannot_do_is_refused_with_a_remedy(on_v100, family, flags, r
     ],
     ids=lambda value: getattr(value, "name", None),
 )
-def test_dtypes_and_attention_backend(on_v100, family, flags, expected):
-    record = on_v100(settle, family, **flags)
+def test_dtypes_and_attention_backend(v100, family, flags, expected):
+    record = v100.run(settle, family, **flags)
     assert record.problems == []
     assert [record.result[key] for key in ("dtype", "cache", "attention")] == expected
 
 
-def test_layers_that_we_do_not_keep_in_range_are_not_run_in_fp16(on_v100):
-    record = on_v100(settle, GLM4, dtype="half", model_impl="transformers")
+def test_layers_that_we_do_not_keep_in_range_are_not_run_in_fp16(v100):
+    record = v100.run(settle, GLM4, dtype="half", model_impl="transformers")
     assert "does not support float16" in record.error
 
 
@@ -127,9 +127,9 @@ def choose_pipeline_transport():
 
 
 @pytest.mark.parametrize(("mode", "kind"), [("auto", "nccl"), ("copy_engine", "ipc")])
-def test_pipeline_stages_use_nccl_even_on_nvlink(on_v100, mode, kind):
+def test_pipeline_stages_use_nccl_even_on_nvlink(v100, mode, kind):
     variables = {"VLLM_PP_TRANSPORT": mode}
-    record = on_v100(
+    record = v100.run(
         choose_pipeline_transport, cards=Cards(2, nvlink=True), environment=variables
     )
     assert record.result == kind
@@ -137,8 +137,8 @@ def test_pipeline_stages_use_nccl_even_on_nvlink(on_v100, mode, kind):
 
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("nvlink", [False, True])
-def test_custom_all_reduce_needs_nvlink(on_v100, count, nvlink):
+def test_custom_all_reduce_needs_nvlink(v100, count, nvlink):
     cards = Cards(count, nvlink)
-    record = on_v100(settle, QWEN3, tensor_parallel_size=count, cards=cards)
+    record = v100.run(settle, QWEN3, tensor_parallel_size=count, cards=cards)
     assert record.problems == []
     assert record.result["custom_all_reduce"] is nvlink

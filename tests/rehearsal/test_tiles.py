@@ -107,8 +107,8 @@ def compile_expert_lora():
         (compile_expert_lora, 5),
     ],
 )
-def test_tiles_spill_little(on_v100, compile_kernels, count):
-    record = on_v100(compile_kernels)
+def test_tiles_spill_little(v100, compile_kernels, count):
+    record = v100.run(compile_kernels)
     assert record.problems == []
     assert len(record.events["triton"]) == count
     for kernel in record.events["triton"]:

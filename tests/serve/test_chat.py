@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.servers import SMALL_CHAT_MODEL, free_port, running
 
+pytestmark = pytest.mark.engine
+
 QUESTION = {
     "model": SMALL_CHAT_MODEL,
     "messages": [{"role": "user", "content": "What is the capital of France?"}],

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests.support.models import save_tiny_qwen3
-from tests.support.servers import serve
+from tests.support.servers import serve_cold
+
+pytestmark = pytest.mark.engine
 
 PROMPT = [5, 81, 17, 200, 3, 64, 129, 42]
 
@@ -27,7 +29,7 @@ def test_qwen3_matches_transformers(tmp_path, without_triton):
     folder = tmp_path / "qwen3"
     reference = save_tiny_qwen3(folder)
     arguments = ("--enforce-eager", "--skip-tokenizer-init")
-    with serve(str(folder), *arguments, env=without_triton) as server:
+    with serve_cold(str(folder), *arguments, env=without_triton) as server:
         choice = server.client.completions.create(
             model=server.model,
             prompt=PROMPT,

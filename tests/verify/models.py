@@ -2,7 +2,7 @@
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.quant.checkpoints import write_twins
+from tests.quant.checkpoints import write_quantized
 from tests.quant.recipes import AWQ
 from tests.support.servers import SMALL_CHAT_MODEL
 
@@ -17,4 +17,4 @@ def save_smollm2_awq(folder, **changes):
     model = AutoModelForCausalLM.from_pretrained(SMALL_CHAT_MODEL, **changes)
     model.save_pretrained(source)
     AutoTokenizer.from_pretrained(SMALL_CHAT_MODEL).save_pretrained(source)
-    return write_twins(source, AWQ(64), folder).quantized
+    return write_quantized(source, AWQ(64), folder).quantized

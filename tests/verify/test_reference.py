@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.quant.checkpoints import edit_config, write_twins
+from tests.quant.checkpoints import edit_config, write_quantized
 from tests.quant.recipes import AWQ, FP8, GPTQ, Mixed, compressed_fp8, packed
 from tests.vision import checkpoints
 from tools.rehearsal import families
@@ -66,15 +66,15 @@ def test_each_family(family, tmp_path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_quantized_checkpoint_is_its_dequantized_weights(model, name, tmp_path):
-    twins = write_twins(model, RECIPES[name], tmp_path)
-    assert_same_as_plain(twins.quantized, twins.dequantized)
+    pair = write_quantized(model, RECIPES[name], tmp_path)
+    assert_same_as_plain(pair.quantized, pair.dequantized)
 
 
 def test_quantized_experts_take_no_memory_until_they_run(tmp_path):
     write_checkpoint(families.QWEN3_MOE, tmp_path / "model")
-    twins = write_twins(tmp_path / "model", AWQ(64), tmp_path)
-    assert_same_as_plain(twins.quantized, twins.dequantized)
-    weights = Reference(Checkpoint(str(twins.quantized)))._model.parameters()
+    pair = write_quantized(tmp_path / "model", AWQ(64), tmp_path)
+    assert_same_as_plain(pair.quantized, pair.dequantized)
+    weights = Reference(Checkpoint(str(pair.quantized)))._model.parameters()
     assert all(isinstance(each, LazyTensor) for each in weights if each.dim() > 1)
 
 

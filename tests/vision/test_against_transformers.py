@@ -4,22 +4,26 @@ image, with the same tokens and log-probabilities."""
 import pytest
 
 from tests.support.servers import SMALL_VISION_MODEL
-from tests.verify.harness import in_warm_process, judge, survey
+from tests.verify.recordings import judge, record
 from tests.verify.models import ONE_TILE, OUR_ATTENTION
 from tests.vision import checkpoints
 from vllm.longtail.verify.prompts import NEW_TOKENS
 
+pytestmark = pytest.mark.engine
+
 FLOAT32 = ("--dtype=float32",)
 OUR_KERNEL = (*OUR_ATTENTION, "--mm-encoder-attn-backend=VOLTA")
 PRECISIONS = pytest.mark.parametrize(
-    "flags", [FLOAT32, OUR_KERNEL], ids=["float32", "float16-our-kernel"]
+    "flags",
+    [pytest.param(FLOAT32, marks=pytest.mark.exhaustive), OUR_KERNEL],
+    ids=["float32", "float16-our-kernel"],
 )
 # The picture as InternVL sees it: two tiles and a thumbnail.
 INTERNVL_TOKENS = 3 * 256
 
 
 def check(model, flags, *others, tolerance, layers=(checkpoints.LAYERS,) * 2, **faults):
-    found = in_warm_process(survey, model, *flags, *others, **faults)
+    found = record(model, *flags, *others, **faults)
     verdict = judge(found.transcript, 1e-4 if flags == FLOAT32 else tolerance)
     print(verdict.reason, found.launches)
     assert verdict.status == "pass", verdict.reason
@@ -44,6 +48,7 @@ def internvl(tmp_path_factory):
     return checkpoints.save_internvl(tmp_path_factory.mktemp("internvl"))
 
 
+@pytest.mark.exhaustive
 @PRECISIONS
 def test_internvl(internvl, flags):
     found = check(internvl, flags, tolerance=0.003)
@@ -65,6 +70,7 @@ def test_internvl_in_its_original_layout(internvl, flags, tmp_path):
     assert "text agrees" in verdict.reason
 
 
+@pytest.mark.exhaustive
 def test_the_tower_of_internvl_38b(tmp_path):
     source = checkpoints.save_internvl(tmp_path / "hf", checkpoints.LARGE_TOWER, 112)
     model = checkpoints.save_original_internvl(tmp_path / "original", source)
@@ -76,6 +82,7 @@ def test_qwen2_vl(flags, tmp_path):
     check(checkpoints.save_qwen2_vl(tmp_path), flags, tolerance=0.003)
 
 
+@pytest.mark.exhaustive
 @PRECISIONS
 def test_smolvlm_with_its_real_weights(flags):
     short = "--max-model-len=112"

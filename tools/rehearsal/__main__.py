@@ -5,9 +5,8 @@ import sys
 
 from tools.rehearsal import plan, table
 from tools.rehearsal.families import Family
-from tools.rehearsal.machine import Machine
 from tools.rehearsal.mocked_machine import MockedMachine, Record
-from tools.rehearsal.v100 import V100, sm70_wheel
+from tools.rehearsal.v100 import v100
 
 
 def main() -> int:
@@ -16,18 +15,20 @@ def main() -> int:
     ).parse_args()
     all_failures: list[str] = []
 
-    def record_of(family: Family, scene: plan.Scene) -> Record:
-        record = plan.rehearse(theatre, family, scene)
-        failures = plan.failures(record, scene)
+    def record_of(family: Family, scenario: plan.Scenario) -> Record:
+        record = plan.rehearse(machine, family, scenario)
+        failures = plan.failures(record, scenario)
         all_failures.extend(failures)
         verdict = "fails" if failures else "passes"
         print(
-            f"{family.name}, {scene.name}: {verdict}", *failures, sep="\n", flush=True
+            f"{family.name}, {scenario.name}: {verdict}",
+            *failures,
+            sep="\n",
+            flush=True,
         )
         return record
 
-    machine = Machine(V100, sm70_wheel(), foreign_packages_installed=True)
-    with MockedMachine(machine) as theatre:
+    with MockedMachine(v100()) as machine:
         table.PAGE.write_text(table.page_with_table(record_of))
     return 1 if all_failures else 0
 

@@ -14,6 +14,7 @@ _FLOAT8 = ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")
 
 MI50 = Card(
     name="AMD Instinct MI50/MI60",
+    chip="gfx906",
     capability=(9, 0),
     memory_bytes=32 << 30,
     multiprocessors=60,
@@ -25,6 +26,7 @@ MI50 = Card(
 )
 K100_AI = Card(
     name="K100_AI",
+    chip="gfx928",
     capability=(9, 2),
     memory_bytes=64 << 30,
     multiprocessors=120,
@@ -44,7 +46,7 @@ _ADD_ONS = (
 # DTK's limit for a kernel with no launch bounds, unless a flag raises it.
 _DTK_THREADS = 256
 # The largest blocks of the ops that rehearsals reach, in upstream's launchers.
-_THREADS_BY_OP = {
+THREADS_BY_OP = {
     "_C::fused_add_rms_norm": 1024,
     "_C::rms_norm": 1024,
     "_C::rotary_embedding": 512,
@@ -82,7 +84,7 @@ def as_built_by_dtk(wheel: Wheel, flags: Sequence[str]) -> Wheel:
     limit = int(raised[1]) if raised else _DTK_THREADS
     too_large = {
         op: {"*": f"{op} launches {threads} threads, and was compiled for {limit}"}
-        for op, threads in _THREADS_BY_OP.items()
+        for op, threads in THREADS_BY_OP.items()
         if threads > limit
     }
     return dataclasses.replace(wheel, unusable_ops={**wheel.unusable_ops, **too_large})

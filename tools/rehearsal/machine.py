@@ -7,6 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Card:
     name: str
+    chip: str  # its row of the hardware table
     capability: tuple[int, int]
     memory_bytes: int
     multiprocessors: int

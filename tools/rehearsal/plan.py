@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from tools.rehearsal.families import Family
@@ -34,7 +33,7 @@ _TRITON_ATTENTION = (
 
 
 @dataclass(frozen=True)
-class Scene:
+class Scenario:
     name: str
     arguments: Mapping[str, Any]
     # By column of the table: the function in features.py that tries it.
@@ -50,8 +49,8 @@ class Scene:
         return Cards(tensor * pipeline)
 
 
-def scenes(family: Family) -> Iterator[Scene]:
-    yield Scene(
+def scenarios(family: Family) -> Iterator[Scenario]:
+    yield Scenario(
         "defaults",
         {},
         {
@@ -63,42 +62,42 @@ def scenes(family: Family) -> Iterator[Scene]:
             "Chunked prefill": "chunked_prefill",
         },
     )
-    yield Scene(
+    yield Scenario(
         "adapters",
         UNCOMPILED | LORA | {"speculative_config": _DRAFTS | _NGRAM},
         {"LoRA": "lora", "N-gram": "speculation"},
     )
     if family.has_mtp:
         mtp = {"speculative_config": _DRAFTS | {"method": "mtp"}}
-        yield Scene("mtp", UNCOMPILED | mtp, {"MTP": "speculation"})
-    yield Scene(
+        yield Scenario("mtp", UNCOMPILED | mtp, {"MTP": "speculation"})
+    yield Scenario(
         "cards",
         UNCOMPILED | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
         {"TP 2 × PP 2": "image" if family.image_marker else "text"},
     )
 
 
-def _perform(*arguments: Any) -> dict[str, str]:
-    # Only the theatre may import the engine.
-    from tools.rehearsal.performance import perform
+def _try_features(*arguments: Any) -> dict[str, str]:
+    # Only the mocked machine may import the engine.
+    from tools.rehearsal.engine import try_features
 
-    return perform(*arguments)
-
-
-def rehearse(theatre: MockedMachine, family: Family, scene: Scene) -> Record:
-    arguments = LIMITS | dict(scene.arguments)
-    call = partial(_perform, family, arguments, list(scene.features.values()))
-    cards = replace(NEARLY_FULL, count=scene.cards.count)
-    return theatre.run(call, cards, ONE_PROCESS)
+    return try_features(*arguments)
 
 
-def problems(record: Record, scene: Scene) -> list[str]:
-    """What counts against every feature of the scene."""
+def rehearse(machine: MockedMachine, family: Family, scenario: Scenario) -> Record:
+    arguments = LIMITS | dict(scenario.arguments)
+    call = _try_features, family, arguments, list(scenario.features.values())
+    cards = replace(NEARLY_FULL, count=scenario.cards.count)
+    return machine.run(*call, cards=cards, environment=ONE_PROCESS)
+
+
+def problems(record: Record, scenario: Scenario) -> list[str]:
+    """What counts against every feature of the scenario."""
     if record.problems:
         return record.problems
     launched, ops = record.names("launch"), record.names("op")
     paged, encoder, *others = (
-        _TRITON_ATTENTION if scene.on_triton_attention else _OUR_ATTENTION
+        _TRITON_ATTENTION if scenario.on_triton_attention else _OUR_ATTENTION
     )
     found = [
         f"attention went to {name}"
@@ -106,7 +105,7 @@ def problems(record: Record, scene: Scene) -> list[str]:
         # Inductor names a kernel after the ops that surround it, too.
         if not name.startswith("triton_") and any(part in name for part in _ATTENTION)
     ]
-    features, arguments = scene.features.values(), scene.arguments
+    features, arguments = scenario.features.values(), scenario.arguments
     has_graphs = not arguments.get("enforce_eager")
     expected = {
         paged: paged in launched | ops,
@@ -120,5 +119,5 @@ def problems(record: Record, scene: Scene) -> list[str]:
     return found + [f"{what} never ran" for what, met in expected.items() if not met]
 
 
-def failures(record: Record, scene: Scene) -> list[str]:
-    return [*problems(record, scene), *(record.result or {}).values()]
+def failures(record: Record, scenario: Scenario) -> list[str]:
+    return [*problems(record, scenario), *(record.result or {}).values()]

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable
 
+from tabulate import tabulate
+
 from tools.base.checkout import Checkout
 from tools.rehearsal.families import FAMILIES, Family
 from tools.rehearsal.mocked_machine import Record
-from tools.rehearsal.plan import Scene, problems, scenes
+from tools.rehearsal.plan import Scenario, problems, scenarios
 
 PAGE = Checkout().root / "docs" / "v100.md"
 
@@ -14,30 +16,25 @@ _TABLE = re.compile(r"(?<=<!-- rehearsal -->\n).*?(?=<!-- /rehearsal -->)", re.D
 
 
 def _row(
-    family: Family, record_of: Callable[[Family, Scene], Record]
+    family: Family, record_of: Callable[[Family, Scenario], Record]
 ) -> dict[str, str]:
     cells = {"Family": family.name}
-    for scene in scenes(family):
-        record = record_of(family, scene)
+    for scenario in scenarios(family):
+        record = record_of(family, scenario)
         for dtype in record.names("dtype"):
             cells["Runs in"] = dtype
-        for column, feature in scene.features.items():
-            failed = problems(record, scene) or feature in record.result
+        for column, feature in scenario.features.items():
+            failed = problems(record, scenario) or feature in record.result
             cells[column] = "**fails**" if failed else "✓"
     return cells
 
 
-def page_with_table(record_of: Callable[[Family, Scene], Record]) -> str:
+def page_with_table(record_of: Callable[[Family, Scenario], Record]) -> str:
     rows = [_row(family, record_of) for family in FAMILIES]
-    widest = max(rows, key=len)
-    columns = list(widest)
-    lines = [
-        columns,
-        ["---"] * len(columns),
-        *([row.get(column, "n/a") for column in columns] for row in rows),
-    ]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    page, count = _TABLE.subn(table, PAGE.read_text())
+    columns = list(max(rows, key=len))
+    cells = [[row.get(column, "n/a") for column in columns] for row in rows]
+    table = tabulate(cells, columns, tablefmt="github")
+    page, count = _TABLE.subn(f"{table}\n", PAGE.read_text())
     if count != 1:
         raise ValueError(f"{PAGE} must hold <!-- rehearsal --> and its end mark once")
     return page

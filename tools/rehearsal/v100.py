@@ -1,11 +1,12 @@
 """A V100 with the sm70 wheel."""
 
 from tools.extensions.language import SM70
-from tools.rehearsal.machine import Card, Wheel
+from tools.rehearsal.machine import Card, Machine, Wheel
 from tools.rehearsal.wheels import CUDA_13_PACKAGES, read_wheel
 
 V100 = Card(
     name="Tesla V100-SXM2-32GB",
+    chip="sm70",
     capability=(7, 0),
     memory_bytes=32 << 30,
     multiprocessors=80,
@@ -14,6 +15,10 @@ V100 = Card(
     triton_target=("cuda", 70),
     missing_triton_types=("bf16", "f8E4M3FN"),
 )
+
+
+def v100(foreign_packages_installed: bool = True) -> Machine:
+    return Machine(V100, sm70_wheel(), foreign_packages_installed)
 
 
 def sm70_wheel() -> Wheel:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tools.rehearsal import journal
+from tools.rehearsal import events
 from tools.rehearsal.mock import graphs
 from tools.rehearsal.mock.memory import at_address
 from tools.rehearsal.mock.runtime import constant, nothing, replace
@@ -21,7 +21,7 @@ def _collective(function: Any) -> Any:
     """Make a method of the library, whose last argument is a stream."""
 
     def method(self: Any, *arguments: Any) -> None:
-        journal.note("collective", function.__name__)
+        events.note("collective", function.__name__)
         graphs.launch(lambda: function(*arguments[:-1]))
 
     return method
@@ -64,7 +64,7 @@ class _NcclLibrary:
 
 def _on_gloo(function: Any) -> Any:
     def call(*args: Any, backend: Any = None, **kwargs: Any) -> Any:
-        journal.note("process_group", str(backend))
+        events.note("process_group", str(backend))
         kwargs.pop("device_id", None)
         kwargs.pop("pg_options", None)
         return function(*args, backend="gloo", **kwargs)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tools.rehearsal import journal
+from tools.rehearsal import events
 
 Step = Callable[[], object]
 
@@ -47,7 +47,7 @@ class CUDAGraph:
         with torch.inference_mode(), torch._C.DisableTorchFunction():
             for step in self._steps:
                 step()
-        journal.note("graph", "replayed")
+        events.note("graph", "replayed")
 
     def reset(self) -> None:
         self._steps = []

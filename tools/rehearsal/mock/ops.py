@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tools.rehearsal import journal
+from tools.rehearsal import events
 from tools.rehearsal.machine import Wheel
 from tools.rehearsal.mock import graphs, op_models
 from tools.rehearsal.mock.memory import card_of, tensors_in
@@ -23,7 +23,7 @@ _PROBED_ON_IMPORT = "_C_custom_ar::meta_size"
 
 def _note(name: str, arguments: object) -> list[str]:
     dtypes = sorted({str(tensor.dtype) for tensor in tensors_in(arguments)})
-    journal.note("op", name, dtypes=dtypes)
+    events.note("op", name, dtypes=dtypes)
     return dtypes
 
 
@@ -33,7 +33,7 @@ def _call_upstream(wheel: Wheel, name: str, *args: Any, **kwargs: Any) -> Any:
         if dtype == "*" or dtype in dtypes:
             # Noted too, because the engine may swallow the error.
             if name != _PROBED_ON_IMPORT:
-                journal.note("fault", reason)
+                events.note("fault", reason)
             raise RuntimeError(reason)
     model = op_models.find(name)
     if not wheel.signatures[name].rstrip().endswith("()"):
@@ -74,8 +74,13 @@ def install(wheel: Wheel) -> None:
     for name, signature in wheel.signatures.items():
         _libraries.append(torch.library.Library(name.partition("::")[0], "FRAGMENT"))
         _libraries[-1].define(name + signature)
-        op_handlers[name] = partial(_call_upstream, wheel, name)
+    route_upstreams(wheel)
     _route_python_ops()
+
+
+def route_upstreams(wheel: Wheel) -> None:
+    for name in wheel.signatures:
+        op_handlers[name] = partial(_call_upstream, wheel, name)
 
 
 def route_our_kernels() -> None:

@@ -4,13 +4,13 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from tools.rehearsal import journal
+from tools.rehearsal import events
 from tools.rehearsal.machine import Machine
 
-_TELLTALE = """\
-from tools.rehearsal import journal
+_STUB = """\
+from tools.rehearsal import events
 
-journal.note("fault", f"{__name__} was imported")
+events.note("fault", f"{__name__} was imported")
 """
 _COMPILERS = ("nvcc", "hipcc")
 
@@ -30,7 +30,7 @@ def _add_plugins(folder: Path, package: str) -> None:
 
 def _watch_for_compilers(event: str, arguments: tuple[object, ...]) -> None:
     if event == "subprocess.Popen" and Path(str(arguments[0])).name in _COMPILERS:
-        journal.note("fault", f"{Path(str(arguments[0])).name} was run")
+        events.note("fault", f"{Path(str(arguments[0])).name} was run")
 
 
 def install(machine: Machine, folder: Path) -> None:
@@ -43,7 +43,7 @@ def install(machine: Machine, folder: Path) -> None:
     for package in {*foreign, *machine.wheel.dropped_packages}:
         if package in foreign and machine.foreign_packages_installed:
             _add_distribution(folder, package, "2.8.0")
-            (folder / f"{package}.py").write_text(_TELLTALE)
+            (folder / f"{package}.py").write_text(_STUB)
             if package.startswith("vllm_"):
                 _add_plugins(folder, package)
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tools.rehearsal import journal
+from tools.rehearsal import events
 from tools.rehearsal.mock import graphs, memory
 from tools.rehearsal.mock.memory import card_of, place, tensors_in
 from tools.rehearsal.mock.runtime import replace
@@ -72,7 +72,7 @@ def _compute(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if card is not None and function in _READS_ON_HOST:
         graphs.forbid_synchronization(function.__name__)
     if card is not None and function is functional.scaled_dot_product_attention:
-        journal.note("op", "aten::scaled_dot_product_attention")
+        events.note("op", "aten::scaled_dot_product_attention")
     if card is not None and function is Tensor.numpy:
         raise TypeError("can't convert a cuda tensor to numpy")
     device = kwargs.get("device")

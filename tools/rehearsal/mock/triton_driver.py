@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from tools.rehearsal import journal
+from tools.rehearsal import events
 from tools.rehearsal.machine import Card
 from tools.rehearsal.mock import graphs, interpreter, memory
 from tools.rehearsal.mock.runtime import constant, nothing, replace
@@ -34,7 +34,7 @@ class _Launcher:
         for tensor in memory.tensors_in(arguments):
             if tensor.numel() and memory.card_of(tensor) is None:
                 raise ValueError(f"the Triton kernel {name} was given a host tensor")
-        journal.note("launch", name)
+        events.note("launch", name)
         graphs.launch(partial(interpreter.run, self._function, (x, y, z), arguments))
 
 
@@ -88,7 +88,7 @@ def _note_compilation(card: Card, src: Any, metadata: Any, **event: Any) -> None
     ir = next(Path(path) for name, path in files.items() if name.endswith(".ttir"))
     types = set(re.findall(r"(?:\b|(?<=\dx))(?:bf16|f8E\w+)\b", ir.read_text()))
     names = src.fn.arg_names
-    journal.note(
+    events.note(
         "triton",
         metadata["name"],
         constants={names[path[0]]: value for path, value in src.constants.items()},

@@ -1,4 +1,4 @@
-"""Start the engine on a family's checkpoint and try features. Runs in the theatre."""
+"""On a mocked machine: start the engine on a family's checkpoint and try features."""
 
 import tempfile
 import traceback
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tools.rehearsal import features, journal
+from tools.rehearsal import events, features
 from tools.rehearsal.checkpoints import write_checkpoint
 from tools.rehearsal.families import Family
 from tools.rehearsal.mock import interpreter
@@ -25,12 +25,12 @@ def start(family: Family, arguments: Mapping[str, Any]) -> features.Engine:
     with interpreter.starting_up():
         llm = LLM(str(checkpoint), disable_log_stats=False, **arguments)
     config = llm.llm_engine.vllm_config
-    journal.note("dtype", str(config.model_config.dtype).removeprefix("torch."))
-    journal.note("compilation", config.compilation_config.mode.name)
+    events.note("dtype", str(config.model_config.dtype).removeprefix("torch."))
+    events.note("compilation", config.compilation_config.mode.name)
     return features.Engine(llm, family, checkpoint, Reference(family, checkpoint))
 
 
-def perform(
+def try_features(
     family: Family, arguments: Mapping[str, Any], names: Sequence[str]
 ) -> dict[str, str]:
     """Return a traceback for each of the named features that failed."""
