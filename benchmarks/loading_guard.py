@@ -4,20 +4,20 @@ It has a cost for each byte converted to fp16, and one for each tensor. A real m
 shows the first, and a model with thousands of tiny experts the second.
 """
 
+import gc
+import os
 import tempfile
 import time
-from importlib import import_module
 from pathlib import Path
 
 import transformers
 from safetensors import safe_open
 
+from benchmarks.model_loading import loaded
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPEATS = 3
 OFF = {"longtail": {"check_weights": False, "check_updates": False}}
-
-# The tests' way to load with no engine. They are not type-checked.
-loads = import_module("tests.guard.loads")
 
 
 def save_many_experts(folder: Path) -> int:
@@ -38,8 +38,9 @@ def save_many_experts(folder: Path) -> int:
 
 
 def seconds(model: object, additional_config: object) -> float:
+    gc.freeze()  # or the loader's own collections would outweigh the guard
     start = time.process_time()
-    with loads.loaded(model, additional_config=additional_config):
+    with loaded(model, additional_config=additional_config):
         return time.process_time() - start
 
 
@@ -50,7 +51,7 @@ def compare(label: str, model: object) -> None:
 
 
 def main() -> None:
-    loads.prepare_process()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     compare(REAL_MODEL, REAL_MODEL)
     with tempfile.TemporaryDirectory() as folder:
         compare(f"{save_many_experts(Path(folder))} tiny tensors", folder)

@@ -4,13 +4,13 @@ import shutil
 import pytest
 
 from tests.checkpoint.exports import SOUND
-from tests.guard.loads import loading_process
 
 
 @pytest.fixture(scope="session")
-def loader():
-    with loading_process() as run:
-        yield run
+def loader(warm_cpu):
+    """Calls functions in one fork, since an engine's config changes its process."""
+    with warm_cpu.fork() as fork:
+        yield fork.call
 
 
 @pytest.fixture(scope="session")

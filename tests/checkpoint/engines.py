@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from tests.guard.loads import SMALL, loaded
+from benchmarks.model_loading import SMALL, loaded
 
 PROMPT = [1, *range(40, 54)]
 

@@ -16,7 +16,7 @@ from tests.checkpoint.engines import (
     on_engine,
     start,
 )
-from tests.guard.loads import loading_process, refusal
+from tests.guard.loads import refusal
 from vllm.longtail.verify.reference import Reference
 from vllm.longtail.verify.transcript import Checkpoint
 
@@ -24,15 +24,19 @@ FILE = "adapter_model.safetensors"
 TEXT_LAYERS = r".*(?<!visual)\.layers\.\d\.(self_attn\.[qv]_proj|mlp\.down_proj)"
 
 
-@contextmanager
-def engine_for(folder, **arguments):
-    with loading_process() as run:
-        run(start, folder, **arguments)
-        yield partial(run, on_engine, logprobs)
+@pytest.fixture(scope="module")
+def engine_for(warm_cpu):
+    @contextmanager
+    def started(folder, **arguments):
+        with warm_cpu.fork() as fork:
+            fork.call(start, folder, **arguments)
+            yield partial(fork.call, on_engine, logprobs)
+
+    return started
 
 
 @pytest.fixture(scope="module")
-def text(sound):
+def text(engine_for, sound):
     with engine_for(
         sound(), enable_lora=True, enable_lora_embedding_modules=True
     ) as ask:
@@ -40,7 +44,7 @@ def text(sound):
 
 
 @pytest.fixture(scope="module")
-def vision(sound):
+def vision(engine_for, sound):
     small = {"max_num_batched_tokens": 512, "skip_mm_profiling": True}
     arguments = {"enable_lora": True, "skip_tokenizer_init": False, **small}
     with engine_for(sound("qwen2_vl"), **arguments) as ask:
@@ -163,7 +167,7 @@ def test_left_unmerged_in_the_weights_it_is_named(loader, train, copy_of):
     assert "merge_and_unload" in loader(refusal, folder)
 
 
-def test_its_folder_is_served_as_a_model(train):
+def test_its_folder_is_served_as_a_model(engine_for, train):
     folder, model = train(
         targets=["embed_tokens", "q_proj", "down_proj"], lora_alpha=16
     )

@@ -10,7 +10,6 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.checkpoint.engines import model_config, on_engine, start
-from tests.guard.loads import loading_process
 from tools.rehearsal.tokenizer import VOCABULARY_SIZE, make_tokenizer
 
 SIZE = 128
@@ -48,16 +47,16 @@ def vector(llm):
     return torch.tensor(llm.embed(TEXT)[0].outputs.embedding)
 
 
-def test_the_stages_that_the_engine_has_give_the_same_vector(save):
+def test_the_stages_that_the_engine_has_give_the_same_vector(warm_cpu, save):
     dense = (
         modules.Dense(SIZE, 64),
         modules.Dropout(),
         modules.Dense(64, 32, bias=False),
     )
     folder, model = save(pooling(), *dense, modules.Normalize())
-    with loading_process() as run:
-        run(start, folder, skip_tokenizer_init=False, max_num_batched_tokens=32)
-        found = run(on_engine, vector)
+    with warm_cpu.fork() as fork:
+        fork.call(start, folder, skip_tokenizer_init=False, max_num_batched_tokens=32)
+        found = fork.call(on_engine, vector)
     assert (found - model.encode(TEXT, convert_to_tensor=True)).norm() < 0.01
 
 

@@ -2,7 +2,6 @@ import pytest
 
 from tests.checkpoint.engines import PROMPT, on_engine, start
 from tests.checkpoint.exports import TEMPLATE, edit
-from tests.guard.loads import loading_process
 from tools.rehearsal.tokenizer import TOKEN_IDS, make_tokenizer
 from vllm.longtail.checkpoint.end_of_turn import missing_end_of_turn
 
@@ -46,14 +45,14 @@ def tokens_generated(llm, only):
     return len(output.outputs[0].token_ids)
 
 
-def test_an_engine_in_the_callers_process_stops_at_every_end(copy_of):
+def test_an_engine_in_the_callers_process_stops_at_every_end(warm_cpu, copy_of):
     folder = copy_of()
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("<eos>", "</img>"))
     edit(folder, "generation_config.json", eos_token_id=[EOS, TOKEN_IDS["<video>"]])
-    with loading_process() as run:
-        run(start, folder, skip_tokenizer_init=False)
+    with warm_cpu.fork() as fork:
+        fork.call(start, folder, skip_tokenizer_init=False)
         counts = {
-            token: run(on_engine, tokens_generated, token)
+            token: fork.call(on_engine, tokens_generated, token)
             for token in ("<eos>", "<video>", "</img>", "<img>")
         }
     assert counts == {"<eos>": 1, "<video>": 1, "</img>": 1, "<img>": 4}

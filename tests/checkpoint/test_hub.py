@@ -1,8 +1,6 @@
 """A hub's name is repaired as a folder is, from an empty cache."""
 
-import os
 import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +8,9 @@ import torch
 from tests.checkpoint import exports
 from tests.checkpoint.engines import expected_logprobs, model_config, weights_and_log
 from tests.checkpoint.hub import serve_hub
-from tests.guard.loads import loading_process
+from tests.support import harness
+
+pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +20,13 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(root):
-    with serve_hub(root) as address, loading_process() as run:
+    with serve_hub(root) as address:
         variables = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(root / "cache")}
         variables |= {"no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
-        with mock.patch.dict(os.environ, variables):
-            run(int)  # starts the process
-        yield run
+        # The hub's client reads these on import, so the shared process will not do.
+        with harness.importing().fork(variables) as fork:
+            fork.call(harness.prepare_cpu)
+            yield fork.call
 
 
 def downloaded(root, name):

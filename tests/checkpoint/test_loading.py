@@ -1,8 +1,6 @@
 """A repaired folder gives the very parameters of the sound one."""
 
 import functools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -155,10 +153,11 @@ def train_one_step(source, output):
     return logits
 
 
-def test_trainers_checkpoints_with_their_optimizers_state(loader, sound, tmp_path):
+def test_trainers_checkpoints_with_their_optimizers_state(
+    warm_cpu, loader, sound, tmp_path
+):
     # Importing TRL silences vLLM's log, for this process and its children.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        trained = pool.submit(train_one_step, sound(), tmp_path).result()
+    trained = warm_cpu.call(train_one_step, sound(), tmp_path)
     for folder, wanted in trained.items():
         _, logits, log = loader(weights_and_log, folder)
         torch.testing.assert_close(logits, wanted, atol=0.03, rtol=0.02)

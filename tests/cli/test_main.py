@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support import harness
 from tests.tokenizer.checkpoints import (
     PIPELINE,
     add_code,
@@ -16,8 +17,14 @@ from tests.tokenizer.checkpoints import (
     damaged_model,
 )
 
+pytestmark = pytest.mark.engine
+
 
 def vllm(*arguments):
+    return harness.cpu().command(harness.vllm, *arguments)
+
+
+def installed_vllm(*arguments):
     command = [Path(sys.executable).with_name("vllm"), *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
@@ -36,7 +43,9 @@ def test_check_reports_every_model_as_json(tmp_path):
     add_code(tmp_path / "d", "import os; print('noise', flush=True); os.abort()")
     chat_model(tmp_path / "e")
 
-    run = vllm("tokenizer", "check", tmp_path, "--json", "--trust-remote-code")
+    run = installed_vllm(
+        "tokenizer", "check", tmp_path, "--json", "--trust-remote-code"
+    )
     report = json.loads(run.stdout)
     assert run.returncode == 1
     assert "5/5" in run.stderr

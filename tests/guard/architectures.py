@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from tests.guard import loads
+from tests.support import harness
 
 _MOST_PARAMETERS = 40_000_000
 _LAYERS = 4
@@ -110,7 +111,6 @@ def verdicts(architecture):
 
 
 def main(names):
-    loads.prepare_process()
     from vllm import ModelRegistry
 
     served = set(ModelRegistry.get_supported_archs()) & set(dir(transformers))
@@ -129,4 +129,5 @@ def main(names):
 
 
 if __name__ == "__main__":
+    harness.prepare_cpu()
     main(sys.argv[1:])

@@ -3,14 +3,14 @@ import shutil
 import pytest
 
 from tests.guard import architectures
-from tests.guard.loads import loading_process
 from tests.support.models import save_tiny_qwen3
 
 
 @pytest.fixture(scope="session")
-def loader():
-    with loading_process() as run:
-        yield run
+def loader(warm_cpu):
+    """Calls functions in one fork, since an engine's config changes its process."""
+    with warm_cpu.fork() as fork:
+        yield fork.call
 
 
 @pytest.fixture(scope="session")

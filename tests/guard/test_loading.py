@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.model_loading import loaded
 from tests.checkpoint.test_weight_files import POINTER
 from tests.guard import architectures
-from benchmarks.model_loading import loaded
 from tests.guard.loads import editing, refusal
 from tests.quant.checkpoints import edit_config, write_quantized
 from tests.quant.recipes import AWQ, FP8, GPTQ, packed

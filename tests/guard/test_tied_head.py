@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.guard.loads import editing, loaded, refusal
+from benchmarks.model_loading import loaded
+from tests.guard.loads import editing, refusal
 from tests.guard.test_loading import says
 from tests.guard.test_updates import Trained
 from tests.guard.trainer import weights

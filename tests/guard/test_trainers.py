@@ -1,6 +1,5 @@
 """Whole engines, on the cpu wheel and the mocked V100, under a trainer."""
 
-import os
 from dataclasses import replace
 
 import pytest

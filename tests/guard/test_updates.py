@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.guard.loads import loaded
+from benchmarks.model_loading import loaded
 from tests.guard.test_loading import LAYER, OUR_KERNELS, quantized, says
 from tests.guard.trainer import weights
 from tests.quant.checkpoints import edit_config

@@ -53,6 +53,7 @@ def test_loads_or_names_a_file(tmp_path, seed):
     (sound := tmp_path / "sound").mkdir()
     BUILDS[seed](sound)
     files = [name for name in (CONFIG, PIPELINE) if (sound / name).exists()]
+    outcomes = []
     for number in range(40):
         folder = shutil.copytree(sound, tmp_path / str(number))
         path = folder / generator.choice(files)
@@ -68,3 +69,10 @@ def test_loads_or_names_a_file(tmp_path, seed):
                 assert isinstance(tokenizer.decode(tokenizer(text)["input_ids"]), str)
         except CheckpointError as error:
             assert error.path.parent == folder
+            outcomes.append("refused")
+        else:
+            outcomes.append("loaded")
+    # Many of these changes are harmless or can be repaired, and some are neither.
+    print("OUT", seed, outcomes.count("loaded"))
+    assert outcomes.count("loaded") >= 10
+    assert "refused" in outcomes

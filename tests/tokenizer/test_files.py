@@ -97,12 +97,14 @@ def test_hand_edited_json(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code_page", "token"), [("cp1252", "<é>"), ("gbk", "<｜终｜>")]
+    ("code_page", "token"),
+    [("cp1252", "<é>"), ("gbk", "<｜终｜>"), ("cp932", "<終>"), ("cp1251", "<конец>")],
 )
 def test_code_page_that_the_vocabulary_confirms(tmp_path, code_page, token):
     reference = byte_pipeline()
     reference.add_special_tokens([token])
-    chat_model(tmp_path, reference, chat_template=token, name_or_path="C:\\José")
+    path = "C:\\José".encode(code_page, "replace").decode(code_page)
+    chat_model(tmp_path, reference, chat_template=token, name_or_path=path)
     text = (tmp_path / CONFIG).read_text(encoding="utf-8")
     (tmp_path / CONFIG).write_bytes(text.encode(code_page))
     tokenizer = load(tmp_path)

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from tests.support.servers import SMALL_CHAT_MODEL
-from tests.verify.harness import in_warm_process, judge, survey
 from tests.verify.models import OUR_ATTENTION, OUR_MATMUL, save_smollm2_awq
+from tests.verify.recordings import judge, record
 
 FAULTS = ("dropped_norm", "wrong_rope_base", "swapped_projections")
 CASES = {
@@ -23,7 +23,7 @@ if __name__ == "__main__":
         model, flags, faults = CASES[case]
         with tempfile.TemporaryDirectory() as folder:
             model = model or save_smollm2_awq(Path(folder))
-            found = in_warm_process(survey, model, *flags, faults=faults)
+            found = record(model, *flags, faults=faults)
             for name, transcript in {
                 "healthy": found.transcript,
                 **found.planted,

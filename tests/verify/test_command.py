@@ -5,27 +5,28 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoint import exports
 from tests.quant.checkpoints import edit_config
-from tests.verify.harness import SMALL, command, in_warm_process
+from tests.support import harness
 from tests.verify.models import OUR_MATMUL, save_smollm2_awq
+from tests.verify.recordings import SMALL
 from tests.vision.checkpoints import chat_template
 from tools.rehearsal import families
 from tools.rehearsal.checkpoints import write_checkpoint
 
 
 @pytest.fixture
-def verify():
-    # Not under tmp_path, which is too long for the engine's sockets.
-    with tempfile.TemporaryDirectory() as logs:
-        yield lambda *arguments: in_warm_process(
-            command, logs, *arguments, *SMALL, "--max-model-len=96"
-        )
+def verify(warm_cpu):
+    def run(*arguments, length=96):
+        flags = (*SMALL, f"--max-model-len={length}")
+        done = warm_cpu.command(harness.vllm, "verify", *arguments, *flags)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
 
 
 @pytest.fixture
@@ -114,13 +115,12 @@ def test_the_program_has_the_command():
     assert b"flags of vllm serve" in run.stdout
 
 
-def test_a_repaired_model_passes_and_each_repair_is_named(tmp_path):
+def test_a_repaired_model_passes_and_each_repair_is_named(verify, tmp_path):
     """It has no chat template, and its tower is compared all the same."""
     exports.SOUND["qwen2_vl"](folder := tmp_path / "model")
     exports.edit(folder, tie_word_embeddings=True, architectures=["PeftModel"])
     exports.rename("^", "_orig_mod.", folder)
-    with tempfile.TemporaryDirectory() as logs:
-        status, out, _ = in_warm_process(command, logs, folder, "--json", *SMALL)
+    status, out, _ = verify(folder, "--json", length=1024)
     (verdict,) = json.loads(out)["models"]
     assert status == 0, verdict
     assert "image" in [each["prompt"] for each in verdict["differences"]]

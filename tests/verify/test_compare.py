@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.verify.harness import judge
+from tests.verify.recordings import judge
 from tests.vision.checkpoints import save_qwen2_vl
 from vllm.longtail.verify import prompts, run
 from vllm.longtail.verify.logs import root_cause

@@ -3,7 +3,9 @@
 import pytest
 
 from tests.support.servers import SMALL_CHAT_MODEL
-from tests.verify.harness import in_warm_process, judge, survey
+from tests.verify.recordings import judge, record
+
+pytestmark = pytest.mark.engine
 
 FAULTS = ("dropped_norm", "wrong_rope_base", "swapped_projections")
 
@@ -11,9 +13,7 @@ FAULTS = ("dropped_norm", "wrong_rope_base", "swapped_projections")
 @pytest.fixture(scope="module")
 def found():
     flags = ("--dtype=float16", "--max-model-len=88")
-    return in_warm_process(
-        survey, SMALL_CHAT_MODEL, *flags, faults=[*FAULTS, "overflow"]
-    )
+    return record(SMALL_CHAT_MODEL, *flags, faults=[*FAULTS, "overflow"])
 
 
 def test_the_healthy_model_passes(found):

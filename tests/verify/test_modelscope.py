@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.servers import ENGINE_ENVIRONMENT
 from tests.tools.mirror import self_signed, serve_mirror
-from tests.verify.harness import SMALL
+from tests.verify.recordings import SMALL
 from tools.rehearsal import families
 from tools.rehearsal.checkpoints import write_checkpoint
 
