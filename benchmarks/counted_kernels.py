@@ -1,4 +1,4 @@
-"""What the host executor's counters say of our attention kernels, in either family."""
+"""What the host executor's counters say of our kernels, in either family."""
 
 import re
 from abc import ABC, abstractmethod
@@ -10,9 +10,11 @@ import torch
 from benchmarks.sass_model import LoopBound
 from benchmarks.shapes import Model
 from tools.kernels import build
-from tools.kernels.batch import Batch, Shape
 from tools.kernels.executor import Executor
 from vllm.longtail import kernels
+from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.kernels.testing.matmul import DenseProduct
+from vllm.longtail.kernels.variants import Variant
 
 SECTOR_BYTES = 32
 
@@ -26,7 +28,7 @@ class Estimate:
     spills: bool
     bank_conflicts: int
     warps: int  # resident on a multiprocessor
-    load_lead: float
+    prefetch_distance: float
     read_ratio: float | None = None  # bytes read, in whole sectors, over bytes needed
     scratch_ratio: float | None = None  # bytes written and read back, likewise
     busy_blocks: int | None = None
@@ -77,6 +79,11 @@ class CountedKernels(ABC):
         self._executor.watch(*watched)
         return batch.attend(batch.query.new_empty(batch.query.shape))
 
+    def _multiply(self, product: DenseProduct, variant: str | None = None) -> None:
+        self._executor.reset(count_traffic=True)
+        self._executor.watch(*filter(torch.is_tensor, product.weights.tensors))
+        product.run(product.new_output(), variant=variant)
+
     @abstractmethod
     def _attention(
         self, name: str, model: Model, cache_dtype: torch.dtype, work: float
@@ -95,3 +102,15 @@ class CountedKernels(ABC):
             for index, each in enumerate(names)
             if (found := pattern.search(each)) and int(found[1]) >= model.head_size
         )[1]
+
+    @staticmethod
+    def _matmul_variant(names: Sequence[str], variant: Variant) -> int:
+        """Which of the mangled names is the variant's kernel.
+
+        The types in csrc/quant are named as the variant is: Int4 and Rows64Wide for
+        int4_rows64_wide. The few-row kernel has no type for its format.
+        """
+        format, *tiling = (word.capitalize() for word in variant.name.split("_"))
+        pattern = re.compile(rf"(\d{format}E|FewRowTiling).*\d{''.join(tiling)}[IE]")
+        [index] = (index for index, each in enumerate(names) if pattern.search(each))
+        return index

@@ -1,64 +1,61 @@
-"""Modelled MI50 (gfx906) ceilings of our kernels. Needs no GPU.
+"""Modelled MI50 (gfx906) ceilings of our kernels."""
 
-python -m benchmarks.gcn_ceilings
-"""
-
-import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from benchmarks import gcn_model, shapes
-from benchmarks.ceiling_rows import PERCENT_OF_GCN_PEAK, Floors, Row, report
+from benchmarks.ceiling_rows import PERCENT_OF_GCN_PEAK, Card, Minimums, Row
+from benchmarks.counted_kernels import Estimate
 from benchmarks.gcn_kernels import GcnKernels
 
+CARD = Card("MI50", peak_flops=gcn_model.PEAK_FLOPS, memory_bandwidth=1024e9)
 # One wave on each SIMD, which hides latency by loading ahead.
-_FLOORS = Floors(warps=4, busy_blocks=gcn_model.COMPUTE_UNITS, load_lead=0.4)
+_MINIMUMS = Minimums(
+    warps=4, busy_blocks=gcn_model.COMPUTE_UNITS, prefetch_distance=0.4
+)
 # The fp16 kernel waits for its loads at once, while other waves run.
-_FP16_FLOORS = replace(_FLOORS, warps=8, load_lead=0)
+_FP16_MINIMUMS = replace(_MINIMUMS, warps=8, prefetch_distance=0)
 _PREFILL_TARGET = 70
 
 
 def prefill_rows(ours: GcnKernels) -> Iterator[Row]:
-    work, unit = "gfx906 prefill", PERCENT_OF_GCN_PEAK
+    def row(kind: str, case: str, estimate: Estimate) -> Row:
+        target = PERCENT_OF_GCN_PEAK, _PREFILL_TARGET
+        return Row("Prefill", kind, case, *target, estimate, None, _MINIMUMS)
+
     for model in (*shapes.MODELS, shapes.MINERU_VISION):
-        case = f"attention, {model.name}, head {model.head_size}"
-        yield Row(work, case, unit, _PREFILL_TARGET, ours.prefill(model), None, _FLOORS)
-    case = "4-bit GEMM, many rows"
-    yield Row(work, case, unit, _PREFILL_TARGET, ours.many_row_matmul(), None, _FLOORS)
+        kind = model.attention_kind()
+        yield row(kind, f"{model.name}, {kind}", ours.prefill(model))
+    kind = "4-bit GEMM, many rows"
+    yield row(kind, kind, ours.many_row_matmul())
 
 
 def decode_rows(
     ours: GcnKernels, batches: Sequence[tuple[int, int]] = shapes.DECODE_BATCHES
 ) -> Iterator[Row]:
     for model in shapes.MODELS:
-        for case, arguments in shapes.decode_cases(batches):
-            estimate = ours.decode(model, *arguments)
-            work, case = "gfx906 decode attention", f"{model.name}, {case}"
-            yield Row(work, case, "GB/s", None, estimate, None, _FLOORS)
+        for case, (sequences, keys, dtype) in shapes.decode_cases(batches):
+            estimate = ours.decode(model, sequences, keys, dtype)
+            names = "Decode attention", model.attention_kind(dtype)
+            case = f"{model.name}, {case}"
+            yield Row(*names, case, "GB/s", None, estimate, None, _MINIMUMS)
 
 
 def few_row_rows(ours: GcnKernels) -> Iterator[Row]:
-    for label, format_name, floors in (
-        ("4-bit", "int4 with zeros", _FLOORS),
-        ("fp16", "fp16", _FP16_FLOORS),
+    for label, quantization, minimums in (
+        ("4-bit GEMM", shapes.INT4, _MINIMUMS),
+        ("fp16 GEMM", "fp16", _FP16_MINIMUMS),
     ):
         for model in shapes.MODELS:
             for name, (_, inner) in model.mlp_matrices.items():
                 for rows in shapes.FEW_ROWS:
-                    estimate = ours.few_row_matmul(model, format_name, inner, rows)
-                    work = f"gfx906 {label} GEMM, few rows"
+                    estimate = ours.few_row_matmul(model, quantization, inner, rows)
+                    work = f"{label}, few rows"
+                    kind = f"{label}, {shapes.rows_in_words(rows)}"
                     case = f"{model.name} {name}, {rows}"
-                    yield Row(work, case, "GB/s", None, estimate, None, floors)
+                    yield Row(work, kind, case, "GB/s", None, estimate, None, minimums)
 
 
-def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.gcn_ceilings").parse_args()
+def all_rows() -> list[Row]:
     ours = GcnKernels()
-    rows = [*prefill_rows(ours), *decode_rows(ours), *few_row_rows(ours)]
-    print("Modelled for an MI50. These are upper bounds, not timings.\n")
-    print(report(rows))
-    raise SystemExit(any(row.misses for row in rows))
-
-
-if __name__ == "__main__":
-    main()
+    return [*prefill_rows(ours), *decode_rows(ours), *few_row_rows(ours)]

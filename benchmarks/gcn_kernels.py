@@ -1,26 +1,21 @@
 """Models our kernels from their gfx906 code and the 64-lane executor's counters."""
 
-import re
 from dataclasses import replace
 
 import torch
 
 from benchmarks import gcn_model
 from benchmarks.counted_kernels import SECTOR_BYTES, CountedKernels, Estimate
-from benchmarks.shapes import GROUP_SIZE, Model
+from benchmarks.shapes import GROUP_SIZE, INT4, INT4_BYTES, Model
 from tools.binaries.amdgcn import Kernel
 from tools.kernels import build
 from tools.kernels.executor import LaunchShape
 from tools.kernels.gcn_check import DOT_PRODUCT, read_kernels
-from tools.kernels.weights import Weights
+from vllm.longtail.kernels.testing.matmul import DenseProduct, ExpertProduct, Weights
+from vllm.longtail.kernels.variants import matmul_variants
 
 _COUNTED_COLUMNS = 32
-_STEP_SIZE = 32
-_BYTES_PER_WEIGHT = {"int4 with zeros": 0.5 + 2.5 / GROUP_SIZE, "fp16": 2}
-# Rows, columns for each lane, teams across, teams along, steps, blocks, team lanes.
-_INT4_TILING = re.compile(r"4Int4E" + r"Li(\d+)E" * 7)
-# Rows, columns for each wave, loads.
-_FEW_ROW_TILING = re.compile(r"FewRowTilingI" + r"Li(\d+)E" * 3)
+_BYTES_PER_WEIGHT = {INT4: INT4_BYTES, "fp16": 2}
 
 
 class GcnKernels(CountedKernels):
@@ -28,27 +23,29 @@ class GcnKernels(CountedKernels):
         super().__init__("gcn")
         code = read_kernels(build.build_for_gcn())
         self._code = [kernel for kernel in code if kernel.architecture == "gfx906"]
+        self._names = [kernel.name for kernel in self._code]
 
     def few_row_matmul(
-        self, model: Model, format_name: str, inner: int, tokens: int
+        self, model: Model, quantization: str, inner: int, tokens: int
     ) -> Estimate:
         """Counted on a narrow slice of the matrix: the whole has the same ratios."""
         experts = (model.experts,) if model.experts else ()
-        weights = Weights(format_name, (*experts, _COUNTED_COLUMNS, inner), GROUP_SIZE)
-        name, matrices = self._multiply(model, weights, weights.normal(tokens, inner))
-        traffic, launch = self._executor.traffic(name), self._executor.last_shape(name)
-        needed = matrices * _COUNTED_COLUMNS * inner * _BYTES_PER_WEIGHT[format_name]
-
-        # The op takes the smallest tiling that holds the rows; see launch.cu.
-        rows = min(tokens, 3) if experts else tokens
-        if format_name == "fp16":
-            kernel, (_, _, loads) = self._smallest(_FEW_ROW_TILING, rows)
-            inner_per_iteration = loads * gcn_model.WAVE_SIZE * 8
+        weights = Weights(quantization, (*experts, _COUNTED_COLUMNS, inner), GROUP_SIZE)
+        if experts:
+            ids = weights.routes(tokens, model.top_k, model.experts)
+            self._multiply(ExpertProduct(weights, ids))
+            name, matrices = "expert_matmul", len(ids.unique())
         else:
-            kernel, tiling = self._smallest(_INT4_TILING, rows)
-            inner_per_iteration = _STEP_SIZE * tiling[3] * tiling[4]
+            self._multiply(DenseProduct(weights, tokens))
+            is_fp16 = weights.format == "fp16"
+            name, matrices = "few_row_matmul" if is_fp16 else "weight_only_matmul", 1
+        traffic, launch = self._executor.traffic(name), self._executor.last_shape(name)
+        variant = matmul_variants(weights.format)[self._executor.last_variant(name)]
+        kernel = self._code[self._matmul_variant(self._names, variant)]
+
+        needed = matrices * _COUNTED_COLUMNS * inner * _BYTES_PER_WEIGHT[quantization]
         waves = traffic.busy_blocks * launch.threads // gcn_model.WAVE_SIZE
-        iterations = waves * -(-inner // inner_per_iteration)
+        iterations = waves * -(-inner // variant.inner)
         # A ragged last iteration may skip some of its dot products, but adds none.
         modelled = iterations * gcn_model.dot_products(kernel.hot_loop(DOT_PRODUCT))
         assert modelled / 2 < traffic.dot_instructions <= modelled, "another kernel ran"
@@ -58,53 +55,18 @@ class GcnKernels(CountedKernels):
         )
 
     def many_row_matmul(self) -> Estimate:
-        """Whole tiles of 4-bit weights, enough to fill the card."""
-        kernel, (rows, per_lane, across, along, steps, _, lanes) = self._smallest(
-            _INT4_TILING, 32
-        )
-        columns, inner = across * per_lane * lanes, _STEP_SIZE * along * steps
-        weights = Weights("int4 with zeros", (columns, inner), GROUP_SIZE)
-        x = weights.normal(rows * 2 * gcn_model.COMPUTE_UNITS, inner)
-        self._count(weights)
-        torch.ops.longtail.weight_only_matmul(
-            x.new_empty(len(x), columns), x, *weights.arguments
-        )
-        return self._from_counts(kernel, "weight_only_matmul", 2 * x.numel() * columns)
-
-    def _count(self, weights: Weights) -> None:
-        self._executor.reset(count_traffic=True)
-        self._executor.watch(*filter(torch.is_tensor, weights.arguments))
-
-    def _multiply(
-        self, model: Model, weights: Weights, x: torch.Tensor
-    ) -> tuple[str, int]:
-        """Return the name of the launch, and how many matrices it needs."""
-        self._count(weights)
-        if not model.experts:
-            output = x.new_empty(len(x), _COUNTED_COLUMNS)
-            torch.ops.longtail.weight_only_matmul(output, x, *weights.arguments)
-            is_packed = weights.arguments[1] is not None
-            return "weight_only_matmul" if is_packed else "few_row_matmul", 1
-        ids = weights.normal(len(x), model.experts).topk(model.top_k).indices.int()
-        output = x.new_empty(ids.numel(), _COUNTED_COLUMNS)
-        torch.ops.longtail.expert_matmul(output, x, *weights.arguments, ids)
-        return "expert_matmul", len(ids.unique())
-
-    def _smallest(
-        self, pattern: re.Pattern[str], rows: int
-    ) -> tuple[Kernel, list[int]]:
-        tilings = (
-            (kernel, [int(each) for each in match.groups()])
-            for kernel in self._code
-            if (match := pattern.search(kernel.name))
-        )
-        return min((t for t in tilings if t[1][0] >= rows), key=lambda t: t[1][0])
+        """One whole tile of the 4-bit variant for a full card."""
+        variant = matmul_variants("int4")["int4_rows32"]
+        kernel = self._code[self._matmul_variant(self._names, variant)]
+        weights = Weights(INT4, (variant.columns, variant.inner), GROUP_SIZE)
+        self._multiply(DenseProduct(weights, variant.rows), variant.name)
+        flops = 2 * variant.rows * variant.columns * variant.inner
+        return self._from_counts(kernel, "weight_only_matmul", flops)
 
     def _attention(
         self, name: str, model: Model, cache_dtype: torch.dtype, work: float
     ) -> Estimate:
-        names = [kernel.name for kernel in self._code]
-        index = self._attention_variant(names, name, model, cache_dtype)
+        index = self._attention_variant(self._names, name, model, cache_dtype)
         return self._from_counts(self._code[index], name, work)
 
     def _from_counts(self, kernel: Kernel, name: str, work: float) -> Estimate:
@@ -128,5 +90,5 @@ def _estimate(
         spills=bool(resources.scratch_bytes),
         bank_conflicts=bank_conflicts,
         warps=waves,
-        load_lead=gcn_model.load_lead(loop),
+        prefetch_distance=gcn_model.prefetch_distance(loop),
     )

@@ -54,22 +54,22 @@ def resident_waves(registers: int, threads: int, lds_bytes: int) -> int:
     return per_block * min(waves // per_block, _LDS_BYTES // max(1, lds_bytes))
 
 
-def load_lead(loop: Sequence[Instruction]) -> float:
+def prefetch_distance(loop: Sequence[Instruction]) -> float:
     """The least share of an iteration's dot products that runs between a wide global
     load and the wait for it. Loads return in order, and a wait counts those left."""
-    leads = []
+    distances = []
     for index, load in enumerate(loop):
         if not load.opcode.startswith("global_load") or _words(load.opcode) == 1:
             continue
-        lead = later_loads = 0
+        distance = later_loads = 0
         for later in [*loop[index + 1 :], *loop[:index]]:
             wait = re.search(r"vmcnt\((\d+)\)", later.operands)
             if wait and int(wait[1]) <= later_loads:
                 break
             later_loads += later.opcode.startswith("global_")
-            lead += later.opcode.startswith(DOT_PRODUCT)
-        leads.append(lead)
-    return min(leads) / dot_products(loop)
+            distance += later.opcode.startswith(DOT_PRODUCT)
+        distances.append(distance)
+    return min(distances) / dot_products(loop)
 
 
 def dot_products(loop: Iterable[Instruction]) -> int:

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
-from benchmarks.tables import markdown_table
 from vllm import LLM, SamplingParams
 from vllm.longtail.guard.logits.sampling import CheckedSampler
 from vllm.platforms import current_platform
@@ -104,7 +104,7 @@ def main() -> int:
         rows.append([str(size), *times, f"{shares[-1]:.2%}"])
     print(f"{arguments.model} on {current_platform.get_device_name()}, in ms")
     header = ["requests", "step", "check", "zeroing", "scheduler", "share"]
-    print(markdown_table(header, rows))
+    print(tabulate(rows, header, "github", disable_numparse=True))
     return int(max(shares) >= BUDGET)
 
 

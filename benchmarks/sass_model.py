@@ -84,22 +84,22 @@ def resident_warps(registers: int, warps_per_block: int, shared_bytes: int) -> i
     return blocks * warps_per_block
 
 
-def load_lead(loop: Sequence[Instruction]) -> float:
+def prefetch_distance(loop: Sequence[Instruction]) -> float:
     """The least share of an iteration's HMMAs that runs between a wide global load
     and the first use of its result: the work that can hide the load's latency."""
-    leads = []
+    distances = []
     for index, load in enumerate(loop):
         if load.mnemonic != "LDG" or _wavefronts(load) == 1:
             continue
         first = int(_REGISTER.findall(load.operands)[0])
         loaded = {str(first + word) for word in range(_wavefronts(load))}
-        lead = 0
+        distance = 0
         for later in [*loop[index + 1 :], *loop[:index]]:
             if loaded.intersection(_REGISTER.findall(later.operands)):
                 break
-            lead += later.mnemonic == "HMMA"
-        leads.append(lead)
-    return min(leads) / sum(each.mnemonic == "HMMA" for each in loop)
+            distance += later.mnemonic == "HMMA"
+        distances.append(distance)
+    return min(distances) / sum(each.mnemonic == "HMMA" for each in loop)
 
 
 def _wavefronts(instruction: Instruction) -> int:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from tools.kernels.batch import Shape
+from vllm.longtail.kernels.testing.attention import Shape
 
 GROUP_SIZE = 128
+INT4 = "int4 with zeros"
+# For each weight, with its share of a scale and a zero point.
+INT4_BYTES = 0.5 + 2.5 / GROUP_SIZE
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Model:
         lengths = ((query_tokens, keys),) * sequences
         group = self.heads // self.kv_heads
         return Shape(lengths, self.head_size, self.kv_heads, group)
+
+    def attention_kind(self, cache_dtype: torch.dtype = torch.half) -> str:
+        if cache_dtype == torch.half:
+            return f"attention, head {self.head_size}"
+        return "attention, fp8 cache"
 
     @property
     def mlp_matrices(self) -> dict[str, tuple[int, int]]:
@@ -56,3 +64,7 @@ def decode_cases(
     for name, batch in zip(names, batches, strict=True):
         yield name, (*batch, torch.half)
     yield f"{names[0]}, fp8", (*batches[0], torch.float8_e4m3fn)
+
+
+def rows_in_words(rows: int) -> str:
+    return "1 row" if rows == 1 else f"{rows:,} rows"

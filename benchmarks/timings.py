@@ -9,17 +9,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from tabulate import tabulate
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks import shapes, stock_calls
+from benchmarks import shapes, upstream_calls
 from benchmarks.shapes import Model
-from benchmarks.tables import markdown_table
 from tools.kernels import build, installed
-from tools.kernels.batch import Batch
-from tools.kernels.weights import Weights
+from vllm.longtail import kernels
+from vllm.longtail.kernels.testing.attention import Batch
+from vllm.longtail.kernels.testing.matmul import (
+    DenseProduct,
+    ExpertProduct,
+    FewRowProduct,
+    Weights,
+)
 
 Call = Callable[[], object]
-_HEADER = ("work", "ours", "", "stock vLLM", "", "torch, fp16", "")
+_HEADER = ("work", "ours", "", "upstream vLLM", "", "torch, fp16", "")
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Case:
     unit: str
     ours: Call
     # Each prepares its inputs, and returns the call to time.
-    stock: Callable[[], Call] | None
+    upstream: Callable[[], Call] | None
     plain: Callable[[], Call] | None
 
 
@@ -69,7 +75,7 @@ def attention_case(
         cached if tokens == 1 else flops,
         "GB/s" if tokens == 1 else "TFLOP/s",
         lambda: torch.ops.longtail.paged_attention(*arguments),
-        (lambda: stock_calls.triton_attention(batch)) if is_half else None,
+        (lambda: upstream_calls.triton_attention(batch)) if is_half else None,
         sdpa if is_half else None,
     )
 
@@ -78,20 +84,15 @@ def matmul_case(model: Model, matrix: str, rows: int) -> Case:
     columns, inner = model.mlp_matrices[matrix]
     experts = (model.experts,) if model.experts else ()
     weights = Weights(
-        "int4 with zeros", (*experts, columns, inner), shapes.GROUP_SIZE, "cuda"
+        shapes.INT4, (*experts, columns, inner), shapes.GROUP_SIZE, "cuda"
     )
-    x = weights.normal(rows, inner)
-    routes, matrices = rows, 1
+    product: DenseProduct
     if experts:
-        ids = weights.normal(rows, model.experts).topk(model.top_k).indices.int()
-        routes, matrices = ids.numel(), len(ids.unique())
-    arguments = (x.new_empty(routes, columns), x, *weights.arguments)
-
-    def ours() -> None:
-        if experts:
-            torch.ops.longtail.expert_matmul(*arguments, ids)
-        else:
-            torch.ops.longtail.weight_only_matmul(*arguments)
+        ids = weights.routes(rows, model.top_k, model.experts)
+        product, matrices = ExpertProduct(weights, ids), len(ids.unique())
+    else:
+        product, matrices = DenseProduct(weights, rows), 1
+    x, routes = _contiguous_input(product), product.output_shape[0]
 
     def cublas() -> Call:
         dense = weights.dequantized().half()
@@ -102,8 +103,8 @@ def matmul_case(model: Model, matrix: str, rows: int) -> Case:
         f"{model.name} 4-bit {matrix}, {rows} rows",
         matrices * columns * inner / 2 if is_few else 2 * routes * columns * inner,
         "GB/s" if is_few else "TFLOP/s",
-        ours,
-        None if experts else lambda: stock_calls.triton_matmul(x, columns),
+        _call_of(product),
+        None if experts else lambda: upstream_calls.triton_matmul(x, columns),
         None if experts else cublas,
     )
 
@@ -111,16 +112,28 @@ def matmul_case(model: Model, matrix: str, rows: int) -> Case:
 def few_row_case(model: Model, matrix: str, rows: int) -> Case:
     columns, inner = model.mlp_matrices[matrix]
     weights = Weights("fp16", (columns, inner), device="cuda")
-    x, dense = weights.normal(rows, inner), weights.dequantized().half()
-    output = x.new_empty(rows, columns)
+    product, dense = FewRowProduct(weights, rows), weights.tensors[0]
+    x = _contiguous_input(product)
     return Case(
         f"{model.name} fp16 {matrix}, {rows} rows",
         columns * inner * dense.itemsize,
         "GB/s",
-        lambda: torch.ops.longtail.few_row_matmul(output, x, dense, None),
+        _call_of(product),
         None,
         lambda: lambda: torch.nn.functional.linear(x, dense),
     )
+
+
+def _contiguous_input(product: DenseProduct) -> torch.Tensor:
+    """As the engine passes it, and as the kernels that ours is set beside need it."""
+    product.input = product.input.contiguous()
+    return product.input
+
+
+def _call_of(product: DenseProduct) -> Call:
+    op = getattr(torch.ops.longtail, product.op)
+    arguments = product.arguments(product.new_output())
+    return lambda: op(*arguments)
 
 
 def all_cases() -> Iterator[Case]:
@@ -137,7 +150,7 @@ def all_cases() -> Iterator[Case]:
             for rows in (*shapes.FEW_ROWS, *shapes.MANY_ROWS):
                 yield matmul_case(model, matrix, rows)
             # Only the kernels for AMD's and Hygon's chips have this op.
-            if hasattr(torch.ops.longtail, "few_row_matmul") and not model.experts:
+            if kernels.loaded_family() == "gcn" and not model.experts:
                 yield from (few_row_case(model, matrix, n) for n in shapes.FEW_ROWS)
 
 
@@ -149,7 +162,7 @@ def median_seconds(call: Call) -> float:
 
 
 def time_case(
-    case: Case, with_stock: bool, timer: Callable[[Call], float] = median_seconds
+    case: Case, with_upstream: bool, timer: Callable[[Call], float] = median_seconds
 ) -> Sequence[str]:
     def cells(call: Call) -> list[str]:
         seconds = timer(call)
@@ -157,10 +170,10 @@ def time_case(
         return [f"{seconds * 1e6:.0f} us", f"{rate:.1f} {case.unit}"]
 
     row = [case.name, *cells(case.ours)]
-    for prepare in (case.stock if with_stock else None, case.plain):
+    for prepare in (case.upstream if with_upstream else None, case.plain):
         try:
             row += cells(prepare()) if prepare else ["", ""]
-        except Exception as error:  # a rival that cannot run here is a result too
+        except Exception as error:  # a library that cannot run here is a result too
             row += ["failed", type(error).__name__]
     return row
 
@@ -169,12 +182,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.timings")
     parser.add_argument("--library", type=Path, help="time this _C.so; build none")
     torch.ops.load_library(parser.parse_args().library or build.build_for_card())
-    with_stock = installed.has_gpu_engine()
-    print(
-        markdown_table(_HEADER, [time_case(case, with_stock) for case in all_cases()])
-    )
-    if not with_stock:
-        print("\nStock vLLM was not timed. `make dev` installs it.")
+    with_upstream = installed.has_gpu_engine()
+    rows = [time_case(case, with_upstream) for case in all_cases()]
+    print(tabulate(rows, _HEADER, "github", disable_numparse=True))
+    if not with_upstream:
+        print("\nUpstream vLLM was not timed. `make dev` installs it.")
 
 
 if __name__ == "__main__":

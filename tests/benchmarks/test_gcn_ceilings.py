@@ -23,6 +23,7 @@ def misses():
     return len(rows), {(row.work, row.case): row.misses for row in rows if row.misses}
 
 
+@pytest.mark.slow
 def test_every_kernel_meets_its_targets():
     # This process may hold Volta's kernels.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -63,4 +64,4 @@ def test_registers_and_lds_limit_the_waves(registers, threads, lds_bytes, waves)
 def test_a_wait_covers_all_but_the_latest_loads(left, lead):
     dot, load = "v_dot2_f32_f16", "global_load_dwordx4"
     code = loop(load, load, dot, f"s_waitcnt vmcnt({left})", dot, dot, dot)
-    assert gcn_model.load_lead(code) == lead
+    assert gcn_model.prefetch_distance(code) == lead

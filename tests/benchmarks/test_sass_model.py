@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.sass_model import bound_loop, load_lead, resident_warps
+from benchmarks.sass_model import bound_loop, prefetch_distance, resident_warps
 from tools.binaries.sass import Instruction
 
 
@@ -29,10 +29,10 @@ def test_each_pipe_is_charged():
     assert bound.limiting_pipe == "shared"
 
 
-def test_load_lead_ends_at_the_first_use_even_in_the_next_iteration():
+def test_prefetch_distance_ends_at_the_first_use_even_in_the_next_iteration():
     load, other, use = "LDG.E.128 R8, [R2]", "HMMA R20, R12, R14", "HMMA R20, R12, R10"
-    assert load_lead(loop(other, use, other, load, other)) == 0.5
-    assert load_lead(loop(load, "MOV R4, R11", other)) == 0
+    assert prefetch_distance(loop(other, use, other, load, other)) == 0.5
+    assert prefetch_distance(loop(load, "MOV R4, R11", other)) == 0
 
 
 @pytest.mark.parametrize(

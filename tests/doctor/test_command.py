@@ -57,7 +57,7 @@ def test_healthy_v100s_get_the_engines_own_choices(machine):
     }
     tests = report["self_tests"]
     assert [test["device"] for test in tests] == [f"card {n}" for n in range(4)]
-    assert [check["passed"] for check in tests[3]["checks"]] == [True] * 5
+    assert [check["passed"] for check in tests[3]["checks"]] == [True] * 9
     assert report["library_tests"] == [
         {"library": "NumPy", "device": "host", "failure": None},
         {"library": "Triton", "device": "card 0", "failure": None},

@@ -196,7 +196,7 @@ def test_healthy_dcus_are_described_and_pass_the_self_test(dcus):
     }
     assert report["host"]["hip_toolkit"] == "DTK 26.10"
     for test in report["self_tests"]:
-        assert [check["passed"] for check in test["checks"]] == [True] * 9
+        assert [check["passed"] for check in test["checks"]] == [True] * 13
     assert [test["device"] for test in report["self_tests"]] == ["card 0", "card 1"]
     # This Triton is the index's, but it has run the kernel, and that is what counts.
     assert "wrong-triton" not in [finding["code"] for finding in report["findings"]]

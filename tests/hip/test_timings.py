@@ -8,7 +8,7 @@ from tools.base.checkout import Checkout
 # A process holds one family of kernels. The host executor stands in for the card.
 PROGRAM = """
 from benchmarks import shapes, timings
-from tools.kernels.weights import Weights
+from vllm.longtail.kernels.testing.matmul import Weights
 from vllm.longtail import kernels
 
 kernels.load("gcn")

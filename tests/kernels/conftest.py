@@ -20,8 +20,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "no_card: has nothing to say about a card")
-    config.addinivalue_line("markers", "only_on(family): needs that family's kernels")
+    for marker in (
+        "no_card: has nothing to say about a card",
+        "only_on(family): needs that family's kernels",
+        "own_build: builds what it tests, so it is not repeated on a card or for GCN",
+    ):
+        config.addinivalue_line("markers", marker)
 
 
 def family_of(config):
@@ -34,10 +38,13 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         if item.get_closest_marker("no_card") and on_card:
             return False
+        if item.get_closest_marker("own_build") and is_repeat:
+            return False
         only = item.get_closest_marker("only_on")
         return only is None or only.args == (family_of(config),)
 
     on_card = config.getoption("device", "host") == "cuda"
+    is_repeat = on_card or family_of(config) != "volta"
     items[:] = filter(applies, items)
 
 

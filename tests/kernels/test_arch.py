@@ -15,7 +15,7 @@ from tools.packaging.compile import CMakeProject
 from tools.packaging.sm70 import cutlass_headers
 from tools.sm70.toolkit import find_toolkit
 
-pytestmark = pytest.mark.no_card
+pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
 NATIVE = Path(__file__).with_name("native")
 THREADS = list(range(128))  # of each of a probe's two blocks

@@ -2,13 +2,14 @@
 
 import random
 from dataclasses import replace
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 import torch
 
-from tests.kernels.reference import assert_accurate, check, run_guarded
-from tools.kernels.batch import Batch, Shape
+from tests.kernels.checks import assert_accurate, check, run_guarded
+from tests.kernels.tiers import tiered
+from vllm.longtail.kernels.testing.attention import Batch, Shape
 
 HEAD_SIZES = [64, 80, 96, 128, 256]
 CACHE_DTYPES = [torch.half, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -34,6 +35,7 @@ FEATURES = {
     "8-bit cache and cap": {"cache_dtype": torch.float8_e4m3fn, "soft_cap": 1.5},
     "all": {"window": 100, "soft_cap": 30.0, "alibi": True, "sinks": torch.float32},
 }
+FEATURES_WITH_KERNELS = ("e4m3 cache", "8-bit cache and cap", "all")
 
 
 def either_side(*edges):
@@ -45,8 +47,15 @@ def test_mixed_batch(device, head_size):
     check(Batch(Shape(MIXED, head_size, kv_heads=2), device))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
-@pytest.mark.parametrize("feature", FEATURES)
+def feature_cases():
+    """Each feature at one head size, and those with kernels of their own at all."""
+    for feature, head_size in product(FEATURES, HEAD_SIZES):
+        is_a_path = head_size == 64 or feature in FEATURES_WITH_KERNELS
+        marks = () if is_a_path else pytest.mark.exhaustive
+        yield pytest.param(feature, head_size, marks=marks)
+
+
+@pytest.mark.parametrize(("feature", "head_size"), list(feature_cases()))
 def test_feature(device, feature, head_size):
     check(Batch(Shape(MIXED, head_size, **FEATURES[feature]), device))
 
@@ -57,7 +66,7 @@ def test_any_group_size(device, group):
     check(Batch(Shape(lengths, kv_heads=2, group=group, alibi=True), device))
 
 
-@pytest.mark.parametrize("block_size", [16, 32, 48, 80, 128, 528])
+@pytest.mark.parametrize("block_size", tiered([16, 32, 48, 80, 128, 528], [16, 48]))
 @pytest.mark.parametrize("head_size", [64, 256])
 def test_keys_either_side_of_a_page_edge(device, block_size, head_size):
     counts = either_side(block_size, 2 * block_size)
@@ -102,7 +111,7 @@ def test_every_cache_layout(device, order):
     check(Batch(Shape(MIXED, kv_heads=3, block_size=32, cache_order=order), device))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [64]))
 def test_long_decode(device, head_size):
     check(Batch(Shape(((1, 9001), (1, 3)), head_size, group=7), device))
 
@@ -112,7 +121,7 @@ def test_decode_batch_that_fills_the_card(device):
     check(Batch(Shape((*lengths, (1, 5000)), kv_heads=8, group=1), device))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", tiered(range(60), range(5)))
 def test_random_shape(device, seed):
     pick = random.Random(seed)
     tokens = [
@@ -194,7 +203,7 @@ def test_a_wrong_max_query_len_costs_only_speed(device, hint):
     assert_accurate(batch, run_guarded(batch, lambda out: batch.attend(out, hint)))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [128]))
 def test_reruns_are_bit_equal(device, head_size):
     batch = Batch(Shape(MIXED, head_size), device)
     first = check(batch)
@@ -229,18 +238,8 @@ def test_unpaged_keys(device, head_size, feature):
     lengths = tuple((n, n) for n in (1, 0, 15, 16, 17, 131, 5, 64))
     shape = Shape(lengths, head_size, kv_heads=2, causal=False)
     batch = Batch(replace(shape, **feature), device)
-    key = torch.cat(batch.keys)
-    value = torch.cat([key, torch.cat(batch.values)], dim=1)[:, 2:]  # other strides
 
     def attend(output):
-        torch.ops.longtail.varlen_attention(
-            output,
-            batch.query,
-            key,
-            value,
-            batch.query_start_loc,
-            131,
-            *batch.scoring(),
-        )
+        torch.ops.longtail.varlen_attention(*batch.unpaged_arguments(output))
 
     assert_accurate(batch, run_guarded(batch, attend))

@@ -2,25 +2,13 @@ import pytest
 import torch
 
 from tests.kernels.test_attention import CACHE_DTYPES, HEAD_SIZES
-from tools.kernels.batch import Batch, Shape
+from vllm.longtail.kernels.testing.attention import Batch, CacheWrite, Shape
 
 
 def write_and_compare(batch, slots, padding_tokens=0):
-    shape, cache = batch.shape, batch.kv_cache
-    cache.copy_(batch.normal(*cache.shape))
-    fused = batch.normal(
-        len(slots) + padding_tokens, 3, shape.kv_heads, shape.head_size
-    )
-    key, value = fused[:, 1], fused[:, 2].contiguous()
-    expected = cache.clone()
-    for token, slot in enumerate(slots):
-        if slot >= 0:
-            block, offset = divmod(slot, shape.block_size)
-            expected[block, :, offset] = torch.cat([key[token], value[token]], dim=-1)
-
-    mapping = torch.tensor(slots, dtype=torch.long, device=batch.device)
-    torch.ops.longtail.write_kv_cache(cache, key, value, mapping)
-    assert torch.equal(cache, expected)
+    write = CacheWrite(batch, slots, padding_tokens)
+    torch.ops.longtail.write_kv_cache(*write.arguments)
+    assert torch.equal(batch.kv_cache, write.expected)
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)

@@ -3,27 +3,16 @@
 import pytest
 import torch
 
-from tests.kernels.test_matmul import assert_accurate, guarded, inputs_for
-from tools.kernels.weights import Weights
+from tests.kernels.checks import check_product
+from tests.kernels.tiers import tiered
+from vllm.longtail.kernels.testing.matmul import FewRowProduct, Weights
 
 pytestmark = pytest.mark.only_on("gcn")
 
 
 def check(rows, columns, inner, device, with_bias=True):
     weights = Weights("fp16", (columns, inner), device=device)
-    x = inputs_for(weights, rows, inner)
-    bias = weights.normal(columns) if with_bias else None
-
-    def write(output):
-        torch.ops.longtail.few_row_matmul(output, x, weights.arguments[0], bias)
-
-    output = guarded(rows, columns, device, write)
-    assert_accurate(
-        output,
-        lambda w: x.float() @ w.T + (bias if with_bias else 0),
-        weights.dequantized(),
-    )
-    return output
+    return check_product(FewRowProduct(weights, rows, with_bias))
 
 
 @pytest.mark.parametrize("rows", range(1, 17))
@@ -32,7 +21,7 @@ def test_each_number_of_few_rows(device, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-@pytest.mark.parametrize("columns", [7, 8, 9, 15, 16, 17, 1001])
+@pytest.mark.parametrize("columns", tiered([7, 8, 9, 15, 16, 17, 1001], [7, 16, 17]))
 @pytest.mark.parametrize("inner", [8, 504, 512, 520, 1032])
 def test_few_rows_of_any_shape(device, rows, columns, inner):
     check(rows, columns, inner, device)

@@ -1,27 +1,23 @@
-"""The kernel suite again, on GCN's kernels: the executor with 64 lanes."""
+"""The kernel suite again, on GCN's kernels: the executor with 64 lanes.
 
-import re
+Every test of this folder runs, unless it is marked `only_on("volta")` or `own_build`.
+"""
 
 import pytest
 
-from tests.kernels.variants import run_tests
+from tests.kernels.other_builds import run_tests
 from tools.kernels import build
 
-pytestmark = pytest.mark.no_card
+pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
-FILES = (
-    "attention",
-    "cache_write",
-    "few_rows",
-    "graphs",
-    "matmul",
-    "on_executor",
-    "ops",
+
+@pytest.mark.parametrize(
+    "tier", ["not exhaustive", pytest.param("exhaustive", marks=pytest.mark.exhaustive)]
 )
-
-
-def test_the_suite_passes_with_64_lanes():
-    selection = " or ".join(f"test_{name}.py" for name in FILES)
-    result = run_tests(build.build_for_host_gcn(), selection, family="gcn")
+def test_the_suite_passes_with_64_lanes(tier):
+    library = build.build_for_host(family="gcn")
+    result = run_tests(library, "-m", tier, "--verbosity=0", family="gcn")
     assert result.returncode == pytest.ExitCode.OK, result.stdout
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 700
+    # One file for both families, and one for GCN alone.
+    assert "test_attention.py" in result.stdout
+    assert "test_few_rows.py" in result.stdout

@@ -10,7 +10,7 @@ from tools.hip.toolkit import ROCM_TARGETS, find_toolkit
 from tools.kernels import build
 from tools.kernels.gcn_check import check_kernels, read_kernels
 
-pytestmark = pytest.mark.no_card
+pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
 LANES = range(64)
 # The lane that each lane reads, by the disassembler's name for the pattern.

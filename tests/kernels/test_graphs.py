@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.reference import assert_accurate
-from tests.kernels.test_matmul import random_routes
-from tools.kernels.batch import Batch, Shape
+from tests.kernels.checks import assert_accurate
 from tools.kernels.executor import Executor
-from tools.kernels.weights import Weights
+from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.kernels.testing.matmul import Weights
 
 SEQUENCES, TOKENS, MAX_BLOCKS = 4, 48, 80
 UNTOUCHED = 7.0
@@ -119,9 +118,9 @@ def test_replay_with_new_routes(device, capture, tokens):
 
     replayed, direct = x.new_zeros(2, 2, 2 * tokens, 64)
     replay = capture(lambda: step(*replayed))
-    for seed in range(3):
+    for _ in range(3):
         x.copy_(weights.normal(tokens, 64))
-        ids.copy_(random_routes(tokens, 2, 8, seed))
+        ids.copy_(weights.routes(tokens, 2, 8))
         replay()
         step(*direct)
         assert direct.any()

@@ -8,8 +8,16 @@ from contextlib import suppress
 import pytest
 import torch
 
-from tools.kernels.batch import Batch, Shape
-from tools.kernels.weights import FORMATS, Weights
+from vllm.longtail import kernels
+from vllm.longtail.kernels.packing import FORMATS
+from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.kernels.testing.matmul import (
+    QUANTIZATIONS,
+    DenseProduct,
+    ExpertProduct,
+    FewRowProduct,
+    Weights,
+)
 
 # Only the executor checks the values in a table, and a card's context cannot be forked.
 pytestmark = pytest.mark.no_card
@@ -37,14 +45,16 @@ def legal_calls():
     yield from attention_calls(
         Shape(((17, 17), (1, 2)), cache_dtype=torch.float8_e4m3fn, **small | extras)
     )
-    for name in FORMATS:
+    products = []
+    for name in QUANTIZATIONS:
         dense, experts = Weights(name, (8, 64), 32), Weights(name, (3, 8, 64), 32)
-        x, bias, ids = dense.normal(2, 64), dense.normal(8), torch.eye(2).int()
-        routes = (ids, torch.ones(2, 2), dense.normal(3, 8))
-        yield ops.weight_only_matmul, (dense.normal(2, 8), x, *dense.arguments, bias)
-        yield ops.expert_matmul, (dense.normal(4, 8), x, *experts.arguments, *routes)
-    if hasattr(ops, "few_row_matmul"):
-        yield ops.few_row_matmul, (dense.normal(2, 8), x, dense.normal(8, 64), bias)
+        extras = {"with_bias": True, "with_route_weights": True}
+        products.append(DenseProduct(dense, 2, with_bias=True))
+        products.append(ExpertProduct(experts, torch.eye(2), **extras))
+    if kernels.loaded_family() == "gcn":
+        products.append(FewRowProduct(Weights("fp16", (8, 64)), 2, with_bias=True))
+    for product in products:
+        yield getattr(ops, product.op), product.arguments(product.new_output())
 
 
 def spoiled(value):
@@ -53,6 +63,8 @@ def spoiled(value):
         return {"not": not value}
     if isinstance(value, int):
         return {str(each): each for each in EXTREMES}
+    if isinstance(value, str):
+        return {repr(each): each for each in (*FORMATS, "")}
     if isinstance(value, float):
         return {each: float(each) for each in ("nan", "inf", "-1", "0")}
     ways = {"None": None, "scalar": torch.tensor(1.0), "empty": torch.empty(0)}

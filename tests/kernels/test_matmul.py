@@ -5,102 +5,95 @@ import random
 import pytest
 import torch
 
+from tests.kernels.checks import assert_within_bound, check_product, guarded
+from tests.kernels.tiers import tiered
 from tools.kernels.executor import Order
-from tools.kernels.weights import FORMATS, Weights
-from vllm.longtail.kernels.packing import pack
+from vllm.longtail.kernels.packing import FORMATS, pack
+from vllm.longtail.kernels.testing.matmul import (
+    QUANTIZATIONS,
+    DenseProduct,
+    ExpertProduct,
+    Weights,
+)
+from vllm.longtail.kernels.testing.seeded import Seeded
+from vllm.longtail.kernels.variants import matmul_variants
 
-GUARD = 7.0
 ROWS_OF_EACH_TILING = [3, 13, 29, 70]
 
 
-def guarded(rows, columns, device, write):
-    arena = torch.full((rows + 2, columns + 16), GUARD, dtype=torch.half, device=device)
-    output = arena[1:-1, 8:-8]
-    write(output)
-    result = output.clone()
-    output.fill_(GUARD)
-    assert (arena == GUARD).all(), "the kernel wrote outside its output"
-    return result
+def check_dense(weights, rows, with_bias=False, **options):
+    return check_product(DenseProduct(weights, rows, with_bias), **options)
 
 
-def assert_accurate(output, compute, values):
-    """At most twice the error of fp16 weights and an fp16 result, against fp32."""
-    exact = compute(values)
-    allowed = 2 * (compute(values.half().float()).half() - exact).abs().max()
-    error = (output - exact).abs().max()
-    assert allowed.isfinite(), "the inputs overflow fp16"
-    assert error <= allowed, f"inaccurate: {error} > {allowed}"
-
-
-def inputs_for(weights, rows, inner):
-    """With NaN just past each row, where a ragged last step must not look."""
-    wide = weights.normal(rows, inner + 8)
-    wide[:, inner:] = torch.nan
-    return wide[:, :inner]
-
-
-def check_dense(weights, rows, with_bias=False, spoil=None):
-    values = weights.dequantized()
-    columns, inner = values.shape
-    x = inputs_for(weights, rows, inner)
-    if spoil:
-        spoil(x)
-    bias = weights.normal(columns) if with_bias else None
-    op = torch.ops.longtail.weight_only_matmul
-    output = guarded(
-        rows, columns, x.device, lambda out: op(out, x, *weights.arguments, bias)
+def check_experts(weights, ids, second_layer=False, **options):
+    product = ExpertProduct(
+        weights,
+        ids,
+        input_per_route=second_layer,
+        with_bias=second_layer,
+        with_route_weights=second_layer,
     )
-    assert_accurate(
-        output, lambda w: x.float() @ w.T + (bias if with_bias else 0), values
-    )
-    return output
+    return check_product(product, **options)
 
 
-def check_experts(weights, ids, per_route=False, weighted=False):
-    values = weights.dequantized()
-    experts, columns, inner = values.shape
-    ids = ids.to(values.device, torch.int32)
-    x = inputs_for(weights, ids.numel() if per_route else len(ids), inner)
-    factors = weights.normal(*ids.shape).float() if weighted else None
-    bias = weights.normal(experts, columns) if weighted else None
+def random_routes(tokens, top_k, experts):
+    return Seeded().routes(tokens, top_k, experts)
 
-    def write(output):
-        torch.ops.longtail.expert_matmul(
-            output, x, *weights.arguments, ids, factors, bias
+
+@pytest.mark.parametrize("name", QUANTIZATIONS)
+def test_every_variant(device, name):
+    for variant in matmul_variants(QUANTIZATIONS[name].format).values():
+        shape = variant.columns + 8, 2 * variant.inner + 40
+        weights = Weights(name, shape, 64, device)
+        check_dense(weights, variant.rows + 1, with_bias=True, variant=variant.name)
+
+
+@pytest.mark.parametrize("name", tiered(QUANTIZATIONS, ["int4 with zeros", "fp16"]))
+def test_every_variant_with_experts(device, name):
+    for variant in matmul_variants(QUANTIZATIONS[name].format).values():
+        weights = Weights(name, (3, 40, 192), 64, device)
+        ids = random_routes(2 * variant.rows, 2, 3)
+        check_experts(weights, ids, second_layer=True, variant=variant.name)
+
+
+def test_variants_have_distinct_names(device):
+    names = [n for each in FORMATS for n in torch.ops.longtail.matmul_variants(each)]
+    assert len(set(names)) == len(names) >= 20
+
+
+@pytest.mark.no_card
+@pytest.mark.parametrize("format", FORMATS)
+def test_shapes_choose_just_the_variants_that_are_listed(executor, format):
+    """So whatever checks the list has checked all that an engine can launch."""
+    weights, chosen = Weights(format, (4096, 32)), set()
+    for rows in (*range(1, 66), 4096):
+        product = DenseProduct(weights, rows)
+        executor.reset()
+        with executor.recording():
+            product.run(torch.empty(product.output_shape, dtype=torch.half))
+        chosen |= set(
+            map(executor.last_variant, ("weight_only_matmul", "few_row_matmul"))
         )
-
-    def compute(values):
-        rows = (
-            x.float() if per_route else x.float().repeat_interleave(ids.shape[1], dim=0)
-        )
-        result = torch.full((len(rows), columns), GUARD, device=x.device)
-        for expert in range(experts):
-            routes = ids.flatten() == expert
-            result[routes] = rows[routes] @ values[expert].T
-            if weighted:
-                result[routes] = (result[routes] + bias[expert]) * factors.view(-1, 1)[
-                    routes
-                ]
-        return result
-
-    output = guarded(ids.numel(), columns, x.device, write)
-    assert_accurate(output, compute, values)
-    return output
+    assert chosen - {""} == matmul_variants(format).keys()
 
 
-def random_routes(tokens, top_k, experts, seed=0):
-    scores = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(seed))
-    return scores.topk(top_k).indices
+@pytest.mark.no_card
+def test_a_named_variant_is_the_one_launched(executor):
+    product = DenseProduct(Weights("int8", (32, 32)), 1)
+    for name in matmul_variants("int8"):
+        product.run(product.new_output(), variant=name)
+        assert executor.last_variant("weight_only_matmul") == name
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("rows", ROWS_OF_EACH_TILING)
+@pytest.mark.parametrize("name", QUANTIZATIONS)
+@pytest.mark.parametrize("rows", tiered(ROWS_OF_EACH_TILING, [3]))
 @pytest.mark.parametrize("group_size", [32, 64, 128, None])
 def test_each_format(device, name, rows, group_size):
     check_dense(Weights(name, (72, 1280), group_size, device), rows, with_bias=True)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", QUANTIZATIONS)
 def test_enough_rows_for_wide_blocks(device, name):
     check_dense(Weights(name, (4104, 168), 64, device), 600, with_bias=True)
 
@@ -111,53 +104,50 @@ def test_rows_either_side_of_every_tile_edge(device, rows):
 
 
 @pytest.mark.parametrize("name", ["int4 with zeros", "int8", "fp8", "fp16"])
-@pytest.mark.parametrize("inner", [8, 24, 40, 248, 264, 1016, 1032, 2752])
+@pytest.mark.parametrize(
+    "inner", tiered([8, 24, 40, 248, 264, 1016, 1032, 2752], [8, 248, 1032])
+)
 @pytest.mark.parametrize("rows", [2, 40])
 def test_ragged_inner_dimension(device, name, inner, rows):
     check_dense(Weights(name, (24, inner), 128, device), rows)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", tiered(range(30), [0, 1, 2]))
 def test_random_matmul(device, seed):
     pick = random.Random(seed)
     shape = (8 * pick.randint(1, 20), 8 * pick.randint(1, 300))
     group_size = pick.choice([32, 64, 128, 256, 1024, None])
-    weights = Weights(pick.choice(list(FORMATS)), shape, group_size, device, seed)
+    weights = Weights(pick.choice(list(QUANTIZATIONS)), shape, group_size, device, seed)
     check_dense(weights, pick.choice([1, pick.randint(1, 100)]), pick.random() < 0.5)
 
 
 def test_no_rows(device):
-    weights = Weights("int4", (32, 32), device=device)
-    x = weights.normal(0, 32)
-    op = torch.ops.longtail.weight_only_matmul
-    assert (
-        guarded(0, 32, device, lambda out: op(out, x, *weights.arguments)).numel() == 0
-    )
+    product = DenseProduct(Weights("int4", (32, 32), device=device), rows=0)
+    assert guarded(product.output_shape, device, product.run).numel() == 0
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", QUANTIZATIONS)
 @pytest.mark.parametrize("rows", [3, 70])
 def test_outlier_activations(device, name, rows):
-    def spoil(x):
-        x[:, ::97] *= 300
-
-    check_dense(Weights(name, (64, 512), 128, device), rows, spoil=spoil)
+    product = DenseProduct(Weights(name, (64, 512), 128, device), rows)
+    product.input[:, ::97] *= 300
+    check_product(product)
 
 
 def test_sums_pass_fp16s_range_on_the_way(device):
     codes = torch.full((32, 2048), 15, dtype=torch.uint8, device=device)
     codes[:, 1024:] = 1
-    packed = pack(codes, torch.ones(32, 1, device=device), None, bits=4)
+    packed = pack(codes, torch.ones(32, 1, device=device), None, "int4")
     x = torch.full((1, 2048), 1024.0, dtype=torch.half, device=device)
     x[0, 0] += 1
     output = x.new_empty(1, 32)
     torch.ops.longtail.weight_only_matmul(
-        output, x, packed.weight, packed.scales, None, 2048
+        output, x, "int4", packed.weight, packed.scales, None, 2048
     )
     assert (output == 7).all()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", QUANTIZATIONS)
 def test_dequantization_is_exact(device, name):
     weights = Weights(name, (64, 128), 32, device)
     identity = torch.eye(128, dtype=torch.half, device=device)
@@ -166,14 +156,15 @@ def test_dequantization_is_exact(device, name):
     assert torch.equal(output, weights.dequantized().half().T)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 2, 17, 40, 90])
+@pytest.mark.parametrize("name", QUANTIZATIONS)
+@pytest.mark.parametrize("tokens", tiered([1, 2, 17, 40, 90], [1, 17]))
 @pytest.mark.parametrize("second_layer", [False, True])
 def test_experts(device, name, tokens, second_layer):
     weights = Weights(name, (6, 40, 192), 64, device)
-    check_experts(weights, random_routes(tokens, 2, 6), second_layer, second_layer)
+    check_experts(weights, random_routes(tokens, 2, 6), second_layer)
 
 
+@pytest.mark.exhaustive
 def test_experts_in_wide_blocks(device):
     check_experts(Weights("int4", (4, 4096, 64), 32, device), random_routes(300, 2, 4))
 
@@ -200,15 +191,14 @@ def test_routes_to_absent_experts_are_left_alone(device, tokens):
 
 
 def test_expert_offsets_past_32_bits(device):
-    small = Weights("fp16", (1, 64, 512), device=device)
+    small = DenseProduct(Weights("fp16", (64, 512), device=device), rows=1)
     experts = 2**16 + 2
     large = torch.empty(experts, 64, 512, dtype=torch.half, device=device)
-    large[-1] = small.arguments[0][0]
+    large[-1] = small.weights.tensors[0]
     ids = torch.tensor([[experts - 1]], dtype=torch.int32, device=device)
-    x = small.normal(1, 512)
-    output = x.new_empty(1, 64)
-    torch.ops.longtail.expert_matmul(output, x, large, None, None, 0, ids)
-    assert_accurate(output, lambda values: x.float() @ values[0].T, small.dequantized())
+    output, weights = small.new_output(), ("fp16", large, None, None, 0)
+    torch.ops.longtail.expert_matmul(output, small.input, *weights, ids)
+    assert_within_bound(output, small.reference, "last expert")
 
 
 @pytest.mark.parametrize("rows", ROWS_OF_EACH_TILING)
@@ -235,17 +225,18 @@ def test_matmul_thread_order_changes_no_bit(executor, rows):
 
 
 def test_matmul_opcheck(device):
-    weights = Weights("int4 with zeros", (3, 32, 64), 32, device)
-    x, ids = weights.normal(4, 64), random_routes(4, 2, 3).to(device, torch.int32)
-    dense = [each[0] for each in weights.arguments[:3]]
-    for op, arguments in [
-        (torch.ops.longtail.weight_only_matmul, (x.new_zeros(4, 32), x, *dense, 32)),
-        (
-            torch.ops.longtail.expert_matmul,
-            (x.new_zeros(8, 32), x, *weights.arguments, ids),
-        ),
-    ]:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+    dense, experts = (
+        Weights("int4 with zeros", shape, 32, device)
+        for shape in ((32, 64), (3, 32, 64))
+    )
+    for product in (
+        DenseProduct(dense, 4),
+        ExpertProduct(experts, random_routes(4, 2, 3)),
+    ):
+        product.input = product.input.clone()  # opcheck takes NaN != NaN for a mutation
+        op = getattr(torch.ops.longtail, product.op).default
+        results = torch.library.opcheck(op, product.arguments(product.new_output()))
+        assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
@@ -255,16 +246,20 @@ def test_matmul_opcheck(device):
         (0, lambda t: t[:, :32], "weight must have size 1 in dimension 0, not 2"),
         (1, lambda t: t.float(), "input must have dtype Half"),
         (1, lambda t: t[:, :60], "input's width must be a multiple of 8, not 60"),
-        (2, lambda t: t.long(), "fp16 weights take no scales"),
-        (3, lambda t: None, "quantized weights need scales"),
-        (4, lambda t: t.int(), "zeros must have dtype Byte"),
-        (5, lambda n: 48, "group_size must be a power of two from 32"),
-        (5, lambda n: 64, "scales must have size 2 in dimension 1, not 4"),
+        (2, lambda _: "fp16", "fp16 weights take no scales"),
+        (2, lambda _: "int8", "weight must have dtype Byte, not Int"),
+        (2, lambda _: "int3", f"format must be one of {', '.join(FORMATS)}, not int3"),
+        (3, lambda t: t.view(torch.uint8), "weight must have dtype Int, not Byte"),
+        (4, lambda t: None, "quantized weights need scales"),
+        (5, lambda t: t.int(), "zeros must have dtype Byte"),
+        (6, lambda n: 48, "group_size must be a power of two from 32"),
+        (6, lambda n: 64, "scales must have size 2 in dimension 1, not 4"),
+        (8, lambda _: "int8_rows8", "variant must be one of int4_.*, not int8_rows8"),
     ],
 )
 def test_bad_matmul_argument_is_named(device, index, spoil, message):
-    weights = Weights("int4 with zeros", (64, 128), 32, device)
-    arguments = [weights.normal(2, 64), weights.normal(2, 128), *weights.arguments]
+    product = DenseProduct(Weights("int4 with zeros", (64, 128), 32, device), 2)
+    arguments = [*product.arguments(product.new_output()), None]
     arguments[index] = spoil(arguments[index])
     with pytest.raises(RuntimeError, match=message):
         torch.ops.longtail.weight_only_matmul(*arguments)
@@ -281,4 +276,4 @@ def test_bad_matmul_argument_is_named(device, index, spoil, message):
 def test_packing_refuses_what_would_come_out_wrong(code, scale, message):
     codes = torch.full((8, 32), code).to(torch.float8_e4m3fn)
     with pytest.raises(ValueError, match=message):
-        pack(codes, torch.full((8, 1), scale), None, bits=8)
+        pack(codes, torch.full((8, 1), scale), None, "fp8")

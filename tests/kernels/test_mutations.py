@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.kernels.variants import QUICK_COMPILE, mutated_source, run_tests
+from tests.kernels.other_builds import QUICK_COMPILE, mutated_source, run_tests
+from tests.kernels.tiers import tiered
 from tools.kernels import build
 
-pytestmark = pytest.mark.no_card
+pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
 MUTATIONS = {
     "no barrier before a tile is stored": (
@@ -48,11 +49,15 @@ GCN_MUTATIONS = {
 }
 
 
-@pytest.mark.parametrize("mutation", [*MUTATIONS, *GCN_MUTATIONS])
+@pytest.mark.parametrize(
+    "mutation",
+    tiered(MUTATIONS | GCN_MUTATIONS, ["no barrier after a matmul's inputs"]),
+)
 def test_planted_bug_is_caught(mutation):
     family = "gcn" if mutation in GCN_MUTATIONS else "volta"
     source = mutated_source("mutant", *(MUTATIONS | GCN_MUTATIONS)[mutation])
     library = build.build_for_host("mutant", source, [QUICK_COMPILE], family)
-    result = run_tests(library, "test_mixed_batch or test_matmul_thread_order", family)
+    selection = "test_mixed_batch or test_matmul_thread_order"
+    result = run_tests(library, "-k", selection, family=family)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout
     assert "AssertionError: inaccurate" in result.stdout

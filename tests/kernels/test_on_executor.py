@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.kernels.reference import check, run_guarded
+from tests.kernels.checks import check, run_guarded
 from tests.kernels.test_attention import HEAD_SIZES, MIXED
-from tools.kernels.batch import Batch, Shape
 from tools.kernels.executor import Order
+from vllm.longtail.kernels.testing.attention import Batch, Shape
 
 pytestmark = pytest.mark.no_card
 

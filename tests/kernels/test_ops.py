@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.kernels.reference import assert_accurate
-from tools.kernels.batch import Batch, Shape
+from tests.kernels.checks import assert_accurate
+from vllm.longtail.kernels.testing.attention import Batch, Shape
 
 SHAPE = Shape(((20, 20), (1, 140)), kv_heads=2, alibi=True, sinks=torch.half)
 

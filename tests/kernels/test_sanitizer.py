@@ -4,17 +4,17 @@ import subprocess
 
 import pytest
 
-from tests.kernels.variants import QUICK_COMPILE, mutated_source, run_tests
+from tests.kernels.other_builds import QUICK_COMPILE, mutated_source, run_tests
 from tools.base.toolchain import cxx_compiler
 from tools.kernels import build
 
-pytestmark = pytest.mark.no_card
+pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
 SELECTION = (
     "test_mixed_batch or test_empty or test_unpaged_keys or test_table_entries"
     " or test_writes_its_slots or (test_feature and (all or 8-bit or clipped))"
     " or (page_edge and 64-16) or (test_ragged and 40-) or (test_experts and True-17)"
-    " or absent_experts or mostly_idle or number_of_few_rows"
+    " or absent_experts or mostly_idle or number_of_few_rows or test_every_variant"
 )
 
 
@@ -28,8 +28,8 @@ def run_sanitized(name, source, family="volta"):
     ]
     return run_tests(
         library,
-        SELECTION,
-        family,
+        *("-k", SELECTION),
+        family=family,
         LD_PRELOAD=":".join(each.strip() for each in preloads),
         ASAN_OPTIONS="detect_leaks=0",
     )

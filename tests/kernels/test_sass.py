@@ -8,7 +8,7 @@ from tools.kernels import build
 from tools.kernels.sass_check import check_library
 from tools.sm70.toolkit import find_toolkit
 
-pytestmark = pytest.mark.no_card
+pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
 FAULTY_KERNELS = r"""
 extern "C" __global__ void prefill_attention(float* data, int count) {

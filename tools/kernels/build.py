@@ -24,16 +24,12 @@ def build_for_host(
     settings: Sequence[str] = (),
     family: str = "volta",
 ) -> Path:
-    """Return a family's library for the host executor. `name` keeps variants apart."""
+    """Return a family's library for the host executor. `name` keeps builds apart."""
     suffix = "" if family == "volta" else f"_{family}"
     arguments = [f"-DLONGTAIL_HOST_FAMILIES={family}"]
     arguments += [*settings, *boost.cmake_arguments()]
     library = _build(name + suffix, source, "host", arguments)
     return library.with_name(f"_C{suffix}.so")
-
-
-def build_for_host_gcn() -> Path:
-    return build_for_host(family="gcn")
 
 
 def build_for_sm70() -> Path:

@@ -5,20 +5,39 @@ One wrong kernel fails one check. A crash or a hang is for the caller to survive
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.kernels.packing import pack
+from vllm.longtail.kernels.packing import FORMATS
+from vllm.longtail.kernels.testing.attention import Batch, CacheWrite, Shape
+from vllm.longtail.kernels.testing.matmul import (
+    DenseProduct,
+    ExpertProduct,
+    FewRowProduct,
+    Weights,
+)
+from vllm.longtail.kernels.testing.seeded import Seeded
+from vllm.longtail.kernels.variants import matmul_variants
 
 Tensor = torch.Tensor
 
-_KV_HEADS, _GROUP, _BLOCK_SIZE = 2, 2, 16
 # Of the largest output in a row. fp16 rounds each weight and output by 0.0005.
 _TOLERANCE = 0.004
+_PREFILL = Shape(((70, 70), (19, 150)), head_size=128, kv_heads=2)
+# Long enough to be split across blocks and merged.
+_DECODE = Shape(((1, 1500), (1, 37)), head_size=64, kv_heads=2)
+_VISION = Shape(((70, 70), (25, 25)), head_size=80, kv_heads=2, group=1, causal=False)
+# For each of the ops' formats, the name of its check and the weights that it takes.
+_MATMULS = {
+    "int4": ("4-bit matmul", "int4 with zeros"),
+    "int8": ("8-bit matmul", "int8 with zeros"),
+    "fp8": ("fp8 matmul", "fp8"),
+    "fp16": ("fp16 matmul", "fp16"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,96 +56,120 @@ def run_checks(device: str) -> tuple[Check, ...]:
             importlib.import_module(f"vllm.{extension}")
     else:
         kernels.load()
-    torch.manual_seed(0)
     # On a card, the CPU only computes a few small references.
     torch.set_num_threads(1)
-    checks = []
-    for name, (measure, tolerance) in (
-        _CHECKS | _HIP_CHECKS if on_hip else _CHECKS
-    ).items():
-        error = measure(device)
-        finite = error if math.isfinite(error) else None
-        checks.append(Check(name, error <= tolerance, finite, tolerance))
+    checks = list(_our_kernels(device))
+    if on_hip:
+        # Hygon's compiler has been known to limit a kernel to 256 threads, silently.
+        checks += [
+            _check("torch's matmul", _library_matmul(device)),
+            _check("wide norm", _wide_norm(device)),
+            _check("wide routing", _wide_routing(device), tolerance=0.0),
+        ]
     return tuple(checks)
 
 
+def _our_kernels(device: str) -> Iterator[Check]:
+    yield _check("cache write", _cache_write(device), tolerance=0.0)
+    yield _check("prefill", _paged_attention(_PREFILL, device))
+    yield _check("decode", _paged_attention(_DECODE, device))
+    yield _check("vision", _unpaged_attention(_VISION, device))
+    for format in FORMATS:
+        yield from _every_variant(format, device)
+    weights = Weights("int4", (5, 40, 64), group_size=32)
+    experts = ExpertProduct(weights, weights.routes(9, 2, 5), with_route_weights=True)
+    yield _check("expert matmul", _matmul(experts, device))
+    if kernels.loaded_family() == "gcn":
+        few_rows = FewRowProduct(Weights("fp16", (70, 512)), rows=3)
+        yield _check("few-row matmul", _matmul(few_rows, device))
+
+
+def _every_variant(format: str, device: str) -> Iterator[Check]:
+    """The format's worst error, and then each variant that is wrong."""
+    name, quantization = _MATMULS[format]
+    errors = {}
+    for variant in matmul_variants(format).values():
+        # A whole tile and a ragged one, in each dimension.
+        shape = variant.columns + 8, variant.inner + 40
+        weights = Weights(quantization, shape, group_size=32)
+        product = DenseProduct(weights, variant.rows + 1, with_bias=True)
+        errors[variant.name] = _matmul(product, device, variant=variant.name)
+    yield _check(name, max(errors.values()))
+    checks = (_check(variant, error) for variant, error in errors.items())
+    yield from (check for check in checks if not check.passed)
+
+
+def _check(name: str, error: float, tolerance: float = _TOLERANCE) -> Check:
+    finite = error if math.isfinite(error) else None
+    return Check(name, error <= tolerance, finite, tolerance)
+
+
 def _cache_write(device: str) -> float:
-    tokens, blocks, head_size = 21, 3, 128
-    key, value = _normal(2, tokens, _KV_HEADS, head_size)
-    slots = torch.randperm(blocks * _BLOCK_SIZE)[:tokens]
-    expected = _normal(blocks, _KV_HEADS, _BLOCK_SIZE, 2 * head_size)
-    cache = expected.clone().to(device)
-    inputs = (tensor.to(device) for tensor in (key, value, slots))
-    torch.ops.longtail.write_kv_cache(cache, *inputs)
-    expected[slots // _BLOCK_SIZE, :, slots % _BLOCK_SIZE] = torch.cat([key, value], -1)
-    return (cache.cpu() - expected).abs().max().item()
+    batch = Batch(Shape(((1, 1),), head_size=128, kv_heads=2))
+    slots = batch.permutation(len(batch.kv_cache) * batch.shape.block_size)
+    write = CacheWrite(batch, slots[:21])
+    cache = _run("write_kv_cache", write.arguments, device)
+    return (cache - write.expected).abs().max().item()
 
 
-def _paged(device: str, head_size: int, tokens: list[int], lengths: list[int]) -> float:
-    width = -(-max(lengths) // _BLOCK_SIZE)
-    table = torch.randperm(len(lengths) * width).view(-1, width)
-    cache = _normal(table.numel(), _KV_HEADS, _BLOCK_SIZE, 2 * head_size)
-    query = _normal(sum(tokens), _KV_HEADS * _GROUP, head_size)
-    expected = []
-    for queries, blocks, length in zip(
-        query.split(tokens), table, lengths, strict=True
-    ):
-        rows = cache[blocks].transpose(1, 2).flatten(0, 1)[:length]
-        key, value = rows.chunk(2, dim=-1)
-        expected.append(_reference(queries, key, value, causal=True))
-    inputs = (query, cache, table.int(), _starts(tokens), torch.tensor(lengths).int())
-    attend = torch.ops.longtail.paged_attention
-    return _error(attend, inputs, device, max(tokens), True, torch.cat(expected))
+def _paged_attention(shape: Shape, device: str) -> float:
+    batch = Batch(shape)
+    arguments = batch.arguments(torch.full_like(batch.query, torch.nan))
+    return _attention_error(batch, _run("paged_attention", arguments, device))
 
 
-def _vision(device: str) -> float:
-    patches, head_size = [70, 25], 80
-    query, key, value = _normal(3, sum(patches), _KV_HEADS, head_size)
-    images = zip(*(each.split(patches) for each in (query, key, value)), strict=True)
-    expected = torch.cat([_reference(q, k, v, causal=False) for q, k, v in images])
-    inputs = (query, key, value, _starts(patches))
-    attend = torch.ops.longtail.varlen_attention
-    return _error(attend, inputs, device, max(patches), False, expected)
+def _unpaged_attention(shape: Shape, device: str) -> float:
+    batch = Batch(shape)
+    arguments = batch.unpaged_arguments(torch.full_like(batch.query, torch.nan))
+    return _attention_error(batch, _run("varlen_attention", arguments, device))
 
 
-def _four_bit_matmul(device: str) -> float:
-    rows, columns, inner, group = 3, 64, 256, 128
-    codes = torch.randint(16, (columns, inner), dtype=torch.uint8)
-    scales, x = _normal(columns, inner // group) / 8, _normal(rows, inner)
-    weights = (codes.double() - 8) * scales.repeat_interleave(group, dim=1)
-    packed = pack(codes, scales, None, "int4")
-    output = _nans(device, rows, columns)
-    weight = (each.to(device) for each in (packed.weight, packed.scales))
-    inputs = (x.to(device), "int4", *weight)
-    torch.ops.longtail.weight_only_matmul(output, *inputs, None, group)
-    return _relative_error(output, x.double() @ weights.T)
+def _attention_error(batch: Batch, output: Tensor) -> float:
+    sequences = range(len(batch.shape.lengths))
+    expected = torch.cat([batch.reference(index, torch.double) for index in sequences])
+    return _relative_error(output, expected)
 
 
-def _few_row_matmul(device: str) -> float:
-    x, weights, output = _normal(3, 512), _normal(70, 512), _nans(device, 3, 70)
-    torch.ops.longtail.few_row_matmul(output, x.to(device), weights.to(device), None)
-    return _relative_error(output, x.double() @ weights.double().T)
+def _matmul(product: DenseProduct, device: str, **options: str) -> float:
+    arguments = product.arguments(product.new_output())
+    output = _run(product.op, arguments, device, **options)
+    return _relative_error(output, product.reference(torch.double))
+
+
+def _run(op: str, arguments: Sequence[object], device: str, **options: str) -> Tensor:
+    """Copy the arguments to the device, and the op's output back.
+
+    Inputs are made on the CPU, so that a broken library cannot fail our kernels.
+    """
+    copies: list[Any] = [
+        each.to(device) if isinstance(each, Tensor) else each for each in arguments
+    ]
+    getattr(torch.ops.longtail, op)(*copies, **options)
+    return copies[0].cpu()
 
 
 def _library_matmul(device: str) -> float:
     """Recent releases of rocBLAS come without their kernels for gfx906."""
-    x, weights = _normal(64, 256), _normal(256, 64)
+    random = Seeded()
+    x, weights = random.normal(64, 256), random.normal(256, 64)
     output = x.to(device) @ weights.to(device)
-    return _relative_error(output, x.double() @ weights.double())
+    return _relative_error(output.cpu(), x.double() @ weights.double())
 
 
 def _wide_norm(device: str) -> float:
     """Upstream gives a row of this length 1,024 threads."""
-    x, weight, output = _normal(2, 8192), _normal(8192), _nans(device, 2, 8192)
+    random = Seeded()
+    x, weight = random.normal(2, 8192), random.normal(8192)
+    output = torch.full_like(x, torch.nan).to(device)
     torch.ops._C.rms_norm(output, x.to(device), weight.to(device), 1e-6)
     expected = torch.nn.functional.rms_norm(x.double(), [8192], weight.double(), 1e-6)
-    return _relative_error(output, expected)
+    return _relative_error(output.cpu(), expected)
 
 
 def _wide_routing(device: str) -> float:
     """The share of routes that 1,024 threads do not sort to their expert's block."""
     experts, block = 128, 16
-    chosen = torch.randint(experts, (300, 8), dtype=torch.int32)
+    chosen = Seeded().routes(300, 8, experts)
     routes = chosen.numel()
     room = routes + experts * block
     order, owners, used = (
@@ -144,64 +187,7 @@ def _wide_routing(device: str) -> float:
     return len(set(enumerate(chosen.flatten().tolist())) - set(placed)) / routes
 
 
-def _error(
-    attend: Callable[..., None],
-    inputs: tuple[Tensor, ...],
-    device: str,
-    max_query_len: int,
-    causal: bool,
-    expected: Tensor,
-) -> float:
-    output = torch.full_like(inputs[0], torch.nan).to(device)
-    scale = output.shape[-1] ** -0.5
-    attend(output, *(each.to(device) for each in inputs), max_query_len, scale, causal)
-    return _relative_error(output, expected)
-
-
 def _relative_error(output: Tensor, expected: Tensor) -> float:
-    difference = (output.cpu() - expected).abs()
-    return (difference / expected.abs().amax(dim=-1, keepdim=True)).max().item()
-
-
-def _reference(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
-    visible = torch.ones(len(query), len(key), dtype=torch.bool)
-    if causal:
-        visible = visible.tril(len(key) - len(query))
-    q, k, v = (each.double().transpose(0, 1) for each in (query, key, value))
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(q, k, v, attn_mask=visible, enable_gqa=True).transpose(0, 1)
-
-
-def _normal(*size: int) -> Tensor:
-    return torch.randn(size).half()
-
-
-def _nans(device: str, *size: int) -> Tensor:
-    return torch.full(size, torch.nan, dtype=torch.half).to(device)
-
-
-def _starts(counts: list[int]) -> Tensor:
-    return torch.tensor([0, *counts]).cumsum(0).int()
-
-
-_CHECKS: dict[str, tuple[Callable[[str], float], float]] = {
-    "cache write": (_cache_write, 0.0),
-    "prefill": (
-        partial(_paged, head_size=128, tokens=[70, 19], lengths=[70, 150]),
-        _TOLERANCE,
-    ),
-    # Long enough to be split across blocks and merged.
-    "decode": (
-        partial(_paged, head_size=64, tokens=[1, 1], lengths=[1500, 37]),
-        _TOLERANCE,
-    ),
-    "vision": (_vision, _TOLERANCE),
-    "4-bit matmul": (_four_bit_matmul, _TOLERANCE),
-}
-# Hygon's compiler has been known to limit a kernel to 256 threads, without a word.
-_HIP_CHECKS: dict[str, tuple[Callable[[str], float], float]] = {
-    "few-row matmul": (_few_row_matmul, _TOLERANCE),
-    "torch's matmul": (_library_matmul, _TOLERANCE),
-    "wide norm": (_wide_norm, _TOLERANCE),
-    "wide routing": (_wide_routing, 0.0),
-}
+    """Infinite where the output has NaN, which `max` would pass over."""
+    errors = (output - expected).abs() / expected.abs().amax(dim=-1, keepdim=True)
+    return errors.nan_to_num(nan=math.inf, posinf=math.inf).max().item()

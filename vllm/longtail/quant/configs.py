@@ -14,10 +14,10 @@ from compressed_tensors.quantization import QuantizationArgs
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.longtail.quant import backends, formats
+from vllm.longtail.quant.backends import refusal
 from vllm.longtail.quant.formats import Scheme
 from vllm.longtail.quant.linear import WeightOnlyKernel, WeightOnlyLinearMethod
 from vllm.longtail.quant.moe import WeightOnlyMoEMethod
-from vllm.longtail.quant.backends import refusal
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig

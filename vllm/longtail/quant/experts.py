@@ -50,7 +50,9 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         kernels.load(backends.family())
 
     @classmethod
-    def unsupported_reason(cls, moe: FusedMoEConfig, is_quantized: bool = False) -> str | None:
+    def unsupported_reason(
+        cls, moe: FusedMoEConfig, is_quantized: bool = False
+    ) -> str | None:
         """Why the kernel cannot run this layer, and the remedy."""
         is_scaled = is_quantized and moe.in_dtype in backends.scaled_dtypes()
         if moe.in_dtype != torch.float16 and not is_scaled:

@@ -6,8 +6,8 @@ import torch
 
 from vllm.longtail import kernels
 from vllm.longtail.quant import backends, headroom, parameters
-from vllm.longtail.quant.formats import Scheme
 from vllm.longtail.quant.backends import refusal
+from vllm.longtail.quant.formats import Scheme
 from vllm.longtail.quant.shard import Shard, unsupported_group, unsupported_size
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
 from vllm.model_executor.layers.linear import (
@@ -117,7 +117,10 @@ class WeightOnlyLinearMethod(LinearMethodBase):
             group_size=self.scheme.group_size or -1,
             zero_points=self.scheme.has_zero_points,
         )
-        if reason := WeightOnlyKernel.can_implement(config)[1] or shard.unsupported_reason():
+        if (
+            reason := WeightOnlyKernel.can_implement(config)[1]
+            or shard.unsupported_reason()
+        ):
             raise refusal(self.name, reason)
         # Upstream's loader pads an output head along the first dimension only.
         if self.scheme.format.is_transposed and shard.all_outputs != output_size:

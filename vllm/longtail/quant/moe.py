@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from vllm.longtail.quant import formats, headroom, parameters
-from vllm.longtail.quant.experts import GroupedExperts
 from vllm.longtail.quant.backends import refusal
+from vllm.longtail.quant.experts import GroupedExperts
 from vllm.longtail.quant.shard import Shard
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import (

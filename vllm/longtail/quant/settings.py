@@ -68,8 +68,8 @@ def check_settings(config: Config) -> None:
     """Other methods run only on upstream's kernels, and are left to it."""
     if problem := first_problem(config):
         raise ValueError(
-            f"This checkpoint cannot be served: its {problem}. Use another quantization "
-            "of this model."
+            f"This checkpoint cannot be served: its {problem}. Use another "
+            "quantization of this model."
         )
     if (method := _method(config)) not in _VALUES:
         return
@@ -85,7 +85,9 @@ def check_settings(config: Config) -> None:
 def first_problem(config: Config) -> str | None:
     if _method(config) not in _VALUES:
         return None
-    return next((f"quantization_config has {problem}" for problem in _problems(config)), None)
+    return next(
+        (f"quantization_config has {problem}" for problem in _problems(config)), None
+    )
 
 
 def _method(config: Config) -> str:

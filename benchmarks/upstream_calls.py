@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.shapes import GROUP_SIZE
-from tools.kernels.batch import Batch, Shape
+from vllm.longtail.kernels.testing.attention import Batch, Shape
 
 
 def triton_attention(batch: Batch) -> Callable[[], object]:

@@ -1,4 +1,4 @@
-"""Runs kernel tests in another process, on a changed build of the kernels."""
+"""Runs kernel tests in another process, on another build of the kernels."""
 
 import os
 import shutil
@@ -22,12 +22,12 @@ def mutated_source(name, file, old, new):
     return source
 
 
-def run_tests(library, selection, family="volta", **environment):
-    command = [sys.executable, "-m", "pytest", "tests/kernels", "-xq", "-k", selection]
+def run_tests(library, *options, family="volta", **environment):
     return subprocess.run(
         [
-            *command,
+            *(sys.executable, "-m", "pytest", "tests/kernels", "-xq", *options),
             "--capture=sys",
+            "--confcutdir=tests/kernels",
             f"--family={family}",
             f"--kernel-library={library}",
             "-pno:cacheprovider",

@@ -1,9 +1,13 @@
-"""Seeded inputs for the attention ops, laid out as awkwardly as vLLM may."""
+"""Seeded calls of the attention ops, laid out as awkwardly as vLLM may, and their
+results in plain PyTorch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
+
+from vllm.longtail.kernels.testing.seeded import Seeded
 
 Tensor = torch.Tensor
 
@@ -32,17 +36,33 @@ class Shape:
         return self.kv_heads * self.group
 
     @property
+    def max_query_len(self) -> int:
+        return max((tokens for tokens, _ in self.lengths), default=0)
+
+    @property
     def scale(self) -> float:
         return self.head_size**-0.5
 
+    def mask(self, query_at: Tensor, key_at: Tensor) -> Tensor:
+        """Whether the query at each position sees the key at each."""
+        behind = query_at[:, None] - key_at
+        window = self.window or torch.inf
+        visible = (behind.abs() < window) & ((behind >= 0) | (not self.causal))
+        for first, last in self.spans:
+            queries_in, keys_in = (
+                (first <= each) & (each <= last) for each in (query_at, key_at)
+            )
+            unclipped = (behind < window) | (not self.window_clips_spans)
+            visible |= queries_in[:, None] & keys_in & unclipped
+        return visible
 
-class Batch:
+
+class Batch(Seeded):
     """A paged cache with shuffled blocks, in which every unused slot is NaN."""
 
     def __init__(self, shape: Shape, device: str = "cpu", seed: int = 0) -> None:
+        super().__init__(device, seed)
         self.shape = shape
-        self.device = device
-        self._random = torch.Generator().manual_seed(seed)
         starts = [0, *accumulate(tokens for tokens, _ in shape.lengths)]
         self.token_spans = [slice(*ends) for ends in pairwise(starts)]
         self.query_start_loc = self._ints(starts)
@@ -70,9 +90,6 @@ class Batch:
         self._allocate_cache()
         self.fill_cache()
 
-    def normal(self, *size: int) -> Tensor:
-        return torch.randn(size, generator=self._random).to(self.device, torch.half)
-
     def fill_cache(self) -> None:
         """Write `keys` and `values` to the blocks that `block_table` names."""
         shape = self.shape
@@ -97,16 +114,48 @@ class Batch:
         self, output: Tensor, max_query_len: int | None = None
     ) -> tuple[object, ...]:
         if max_query_len is None:
-            max_query_len = max((tokens for tokens, _ in self.shape.lengths), default=0)
+            max_query_len = self.shape.max_query_len
         cache = (self.kv_cache, self.block_table, self.query_start_loc, self.seq_lens)
         spans = (self.spans, self.shape.window_clips_spans)
         options = (*self.scoring(), *spans, self.k_scale, self.v_scale)
         return (output, self.query, *cache, max_query_len, *options)
 
+    def unpaged_arguments(self, output: Tensor) -> tuple[object, ...]:
+        """For `varlen_attention`, which needs as many keys as query tokens."""
+        key = torch.cat(self.keys)
+        # A view, so that the values have other strides than the keys.
+        value = torch.cat([key, torch.cat(self.values)], dim=1)[:, key.size(1) :]
+        lengths = self.query_start_loc, self.shape.max_query_len
+        return (output, self.query, key, value, *lengths, *self.scoring())
+
     def scoring(self) -> tuple[object, ...]:
         shape = self.shape
         options = (shape.scale, shape.causal, shape.window, shape.soft_cap)
         return (*options, self.alibi_slopes, self.sinks)
+
+    def reference(self, index: int, dtype: torch.dtype) -> Tensor:
+        """One sequence's attention, with every step in `dtype`."""
+        shape = self.shape
+        query = self.query[self.token_spans[index]].to(dtype)
+        keys, values = (
+            each[index].to(dtype).repeat_interleave(shape.group, dim=1)
+            for each in (self.keys, self.values)
+        )
+        scores = torch.einsum("qhd,khd->hqk", query * shape.scale, keys)
+        if shape.soft_cap:
+            scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
+        key_at = torch.arange(len(keys), device=self.device)
+        query_at = torch.arange(len(keys) - len(query), len(keys), device=self.device)
+        if self.alibi_slopes is not None:
+            distances = (query_at[:, None] - key_at).abs()
+            scores = scores - (self.alibi_slopes[:, None, None] * distances).to(dtype)
+        scores = scores.masked_fill(~shape.mask(query_at, key_at), -torch.inf)
+        if self.sinks is not None:
+            sinks = self.sinks.to(dtype)[:, None, None].expand(-1, len(query), 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        sees_nothing = (scores == -torch.inf).all(dim=-1, keepdim=True)
+        weights = scores.softmax(dim=-1).masked_fill(sees_nothing, 0)[..., : len(keys)]
+        return torch.einsum("hqk,khd->qhd", weights, values)
 
     def _representable(self, tensor: Tensor, scale: Tensor) -> Tensor:
         return (tensor / scale).to(self.shape.cache_dtype).half() * scale
@@ -123,7 +172,7 @@ class Batch:
         shape = self.shape
         needed = [-(-keys // shape.block_size) for _, keys in shape.lengths]
         # Block 0 stays unused, as in vLLM, and pads the table.
-        free = (1 + torch.randperm(sum(needed) + 2, generator=self._random)).tolist()
+        free = [1 + block for block in self.permutation(sum(needed) + 2)]
         sizes = (len(free) + 1, shape.kv_heads, shape.block_size)
         width = max([1, *needed])
         table = [[free.pop() for _ in range(n)] + [0] * (width - n) for n in needed]
@@ -137,3 +186,24 @@ class Batch:
 
     def _ints(self, values: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+class CacheWrite:
+    """One call of `write_kv_cache`, over a batch's fp16 cache, which it fills first."""
+
+    def __init__(
+        self, batch: Batch, slots: Sequence[int], padding_tokens: int = 0
+    ) -> None:
+        shape, cache = batch.shape, batch.kv_cache
+        cache.copy_(batch.normal(*cache.shape))
+        tokens = len(slots) + padding_tokens
+        fused = batch.normal(tokens, 3, shape.kv_heads, shape.head_size)
+        key, value = fused[:, 1], fused[:, 2].contiguous()
+        mapping = torch.tensor(slots, dtype=torch.long, device=batch.device)
+        self.arguments = cache, key, value, mapping
+        self.expected = cache.clone()
+        for token, slot in enumerate(slots):
+            if slot >= 0:
+                block, offset = divmod(slot, shape.block_size)
+                row = torch.cat([key[token], value[token]], dim=-1)
+                self.expected[block, :, offset] = row

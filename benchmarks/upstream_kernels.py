@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.sass_model import bound_loop
 from benchmarks.shapes import Model
-from benchmarks.stock_calls import run_triton_attention
+from benchmarks.upstream_calls import run_triton_attention
 from tools.base.errors import BuildError
 from tools.binaries.sass import disassemble
 from tools.rehearsal.mocked_machine import MockedMachine
@@ -17,7 +17,7 @@ from tools.sm70.toolkit import find_toolkit
 
 
 @dataclass(frozen=True)
-class StockEstimate:
+class UpstreamEstimate:
     rate: float
     pipe: str
     spills: bool
@@ -25,7 +25,7 @@ class StockEstimate:
 
 def triton_attention(
     v100: MockedMachine, model: Model, is_prefill: bool
-) -> StockEstimate:
+) -> UpstreamEstimate:
     """FLOPs per second in prefill; bytes of fp16 cache per second in decode."""
     shape = model.attention(1, 32 if is_prefill else 1, 32)
     record = v100.run(partial(run_triton_attention, shape))
@@ -41,6 +41,6 @@ def triton_attention(
     rows = constants["BLOCK_Q"] * shape.group
     work = 4 * rows * tile if is_prefill else 2 * tile * torch.half.itemsize
     bound = bound_loop(kernel.hot_loop("FFMA"))
-    return StockEstimate(
+    return UpstreamEstimate(
         bound.per_second(work / warps), bound.limiting_pipe, kernel.spills
     )

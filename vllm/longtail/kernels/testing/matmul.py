@@ -1,0 +1,160 @@
+"""Seeded calls of the matrix ops, and their results by dequantizing first."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm.longtail.kernels.packing import pack
+from vllm.longtail.kernels.testing.seeded import Seeded
+
+Tensor = torch.Tensor
+
+# What an output holds before a call, and keeps in the rows of an absent expert.
+UNTOUCHED = 7.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    format: str  # as the ops name it
+    bits: int
+    has_zeros: bool = False
+
+
+QUANTIZATIONS = {
+    "int4": Quantization(format="int4", bits=4),
+    "int4 with zeros": Quantization(format="int4", bits=4, has_zeros=True),
+    "int8": Quantization(format="int8", bits=8),
+    "int8 with zeros": Quantization(format="int8", bits=8, has_zeros=True),
+    "fp8": Quantization(format="fp8", bits=8),
+    "fp16": Quantization(format="fp16", bits=16),
+}
+
+
+class Weights(Seeded):
+    """`shape` is (columns, inner), after the number of experts if there are any."""
+
+    def __init__(
+        self,
+        quantization: str,
+        shape: tuple[int, ...],
+        group_size: int | None = None,
+        device: str = "cpu",
+        seed: int = 0,
+    ) -> None:
+        super().__init__(device, seed)
+        kind = QUANTIZATIONS[quantization]
+        self.format, self.shape = kind.format, shape
+        self.group_size = group_size or shape[-1]
+        # The weight, scales and zeros, as the ops take them.
+        self.tensors: tuple[Any, ...]
+        if kind.format == "fp16":
+            self._codes, self._scales, self._zeros = self.normal(*shape), None, None
+            self.tensors = self._codes, None, None
+            return
+        groups = (*shape[:-1], -(-shape[-1] // self.group_size))
+        self._codes = self.codes(kind.bits, *shape)
+        self._scales = self.normal(*groups) * 2.0 ** (1 - kind.bits)
+        self._zeros = self.codes(kind.bits, *groups) if kind.has_zeros else None
+        self._middle = 2 ** (kind.bits - 1)
+        if kind.format == "fp8":
+            self._codes[self._codes % 128 == 127] = 0  # NaN
+            self._codes, self._middle = self._codes.view(torch.float8_e4m3fn), 0
+        packed = pack(self._codes, self._scales, self._zeros, kind.format)
+        self.tensors = packed.weight, packed.scales, packed.zeros
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.format, *self.tensors, self.group_size
+
+    def dequantized(self) -> Tensor:
+        """In fp32, from the unpacked codes."""
+        values = self._codes.float()
+        if self._scales is None:
+            return values
+        group = torch.arange(values.shape[-1], device=values.device) // self.group_size
+        zeros = self._middle if self._zeros is None else self._zeros[..., group]
+        return (values - zeros) * self._scales[..., group]
+
+
+class DenseProduct:
+    """One call of `weight_only_matmul`."""
+
+    op = "weight_only_matmul"
+
+    def __init__(self, weights: Weights, rows: int, with_bias: bool = False) -> None:
+        *experts, columns, inner = weights.shape
+        self.weights = weights
+        # NaN lies just past each row, where a ragged last step must not look.
+        wide = weights.normal(rows, inner + 8)
+        wide[:, inner:] = torch.nan
+        self.input = wide[:, :inner]
+        self.bias = weights.normal(*experts, columns) if with_bias else None
+        self.output_shape = rows, columns
+
+    def arguments(self, output: Tensor) -> tuple[Any, ...]:
+        return output, self.input, *self.weights.arguments, self.bias
+
+    def new_output(self) -> Tensor:
+        return self.input.new_full(self.output_shape, UNTOUCHED)
+
+    def run(self, output: Tensor, **options: str | None) -> Tensor:
+        getattr(torch.ops.longtail, self.op)(*self.arguments(output), **options)
+        return output
+
+    def reference(self, dtype: torch.dtype) -> Tensor:
+        """With the weights and the result in `dtype`, and sums in at least fp32."""
+        sums = torch.promote_types(dtype, torch.float32)
+        values = self.weights.dequantized().to(dtype).to(sums)
+        return self._multiply(self.input.to(sums), values).to(dtype)
+
+    def _multiply(self, rows: Tensor, values: Tensor) -> Tensor:
+        return rows @ values.T + (0 if self.bias is None else self.bias)
+
+
+class FewRowProduct(DenseProduct):
+    """One call of `few_row_matmul`, which takes fp16 weights."""
+
+    op = "few_row_matmul"
+
+    def arguments(self, output: Tensor) -> tuple[Any, ...]:
+        return output, self.input, self.weights.tensors[0], self.bias
+
+
+class ExpertProduct(DenseProduct):
+    """One call of `expert_matmul`. `expert_ids` is [tokens, top k]."""
+
+    op = "expert_matmul"
+
+    def __init__(
+        self,
+        weights: Weights,
+        expert_ids: Tensor,
+        input_per_route: bool = False,
+        with_bias: bool = False,
+        with_route_weights: bool = False,
+    ) -> None:
+        routes = expert_ids.numel()
+        rows = routes if input_per_route else len(expert_ids)
+        super().__init__(weights, rows, with_bias)
+        self.expert_ids = expert_ids.to(weights.device, torch.int32)
+        self.route_weights = None
+        if with_route_weights:
+            self.route_weights = weights.normal(*expert_ids.shape).float()
+        self.output_shape = routes, weights.shape[1]
+
+    def arguments(self, output: Tensor) -> tuple[Any, ...]:
+        routing = self.expert_ids, self.route_weights
+        return output, self.input, *self.weights.arguments, *routing, self.bias
+
+    def _multiply(self, rows: Tensor, values: Tensor) -> Tensor:
+        rows = rows.repeat_interleave(self.expert_ids.numel() // len(rows), dim=0)
+        result = rows.new_full(self.output_shape, UNTOUCHED)
+        for expert, matrix in enumerate(values):
+            routes = self.expert_ids.flatten() == expert
+            result[routes] = rows[routes] @ matrix.T
+            if self.bias is not None:
+                result[routes] += self.bias[expert]
+            if self.route_weights is not None:
+                result[routes] *= self.route_weights.view(-1, 1)[routes]
+        return result
