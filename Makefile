@@ -59,7 +59,7 @@ wheel: venv ## build a wheel for TARGET in dist/
 check-sm70: cuda-toolkit ## build the full sm70 wheel and inspect it, with no card
 	@$(python) -m tools.develop torch tools
 	wheel=$$(LONGTAIL_TARGET=sm70 $(python) -m tools.wheel) && \
-	  $(python) -m tools.sm70.check_wheel "$$wheel" && \
+	  $(python) -m tools.checks.sm70_wheel "$$wheel" && \
 	  $(python) -m tools.wheel_check "$$wheel"
 
 cuda-toolkit: venv ## fetch CUDA 12 into the cache, unless the machine has it
@@ -67,11 +67,11 @@ cuda-toolkit: venv ## fetch CUDA 12 into the cache, unless the machine has it
 
 check-hip: hip-toolkit ## build the full wheel for TARGET (gfx906) and inspect it, with no card
 	wheel=$$(LONGTAIL_TARGET=$(or $(TARGET),gfx906) $(python) -m tools.wheel) && \
-	  $(python) -m tools.hip.check_wheel "$$wheel" && \
+	  $(python) -m tools.checks.hip_wheel "$$wheel" && \
 	  $(python) -m tools.wheel_check "$$wheel"
 
 check-dtk: hip-toolkit ## build a Hygon wheel against a stand-in for DTK, and inspect it
-	$(python) -m tools.hip.check_dtk
+	$(python) -m tools.checks.dtk_build
 
 # The cross compiler takes HIP's headers from Triton, which comes with torch.
 hip-toolkit: venv ## fetch a HIP cross compiler into the cache, unless the machine has ROCm

@@ -42,8 +42,9 @@ ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
 ARG TARGET PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_TRUSTED_HOST
-RUN --mount=type=bind,from=find-links,target=/tmp/links PIP_FIND_LINKS=/tmp/links \
-    /opt/longtail/torch-index.sh "$TARGET" >/opt/longtail/torch-index.txt
+RUN --mount=type=bind,source=vllm/longtail/hardware,target=/tmp/hardware \
+    --mount=type=bind,from=find-links,target=/tmp/links PIP_FIND_LINKS=/tmp/links \
+    /opt/longtail/torch-index.sh "$TARGET" /tmp/hardware >/opt/longtail/torch-index.txt
 ENV PIP_CONSTRAINT=/etc/longtail-constraints.txt UV_CONSTRAINT=/etc/longtail-constraints.txt
 # Beside the wheel, the optional packages that users of upstream's image rely on.
 RUN --mount=type=bind,from=wheel,target=/tmp/wheel \

@@ -13,7 +13,7 @@ if [ -n "${APT_MIRROR:-}" ]; then
     *) valid=no ;;
   esac
   if [ $valid = no ]; then
-    echo "error: APT_MIRROR must be an address under which debian/ or ubuntu/ lies," \
+    echo "error: APT_MIRROR must be a URL under which debian/ or ubuntu/ lies," \
       "such as http://mirror.example.com" >&2
     exit 1
   fi

@@ -52,7 +52,7 @@ def main() -> None:
         file.write_text(_FLOORS.read_text() + "".join(lines))
     except OSError as error:
         sys.exit(f"error: cannot write {file}: {error.strerror}.")
-    # As an address, since pip splits this setting at spaces.
+    # As a URL, since pip splits this setting at spaces.
     setting = ["--site", "set", "install.constraint", file.as_uri()]
     sys.exit(subprocess.call([sys.executable, "-m", "pip", "config", *setting]))
 

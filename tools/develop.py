@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from tools.base import toolchain
 from tools.base.errors import BuildError
 from tools.base.failure_report import reporting
-from tools.bootstrap import pip_install
+from tools.base.pip import pip_install
 from tools.hip.requirements import held_back, vendor_pins
 from tools.packaging import torch_index
 from tools.packaging.package import Package, build_editable, prepare
@@ -20,17 +20,17 @@ _VENV = Path(sys.prefix)
 
 
 def install_torch(package: Package) -> None:
-    target, required = package.target, package.metadata.install_requires
-    if target.torch_index:
-        torch_index.install_builds(_VENV, required, target.torch_index)
-    elif not target.vendor_torch:
+    required = package.metadata.install_requires
+    if index := package.target.toolkit.torch_index:
+        torch_index.install_builds(_VENV, required, index)
+    elif not package.recipe.vendor_torch:
         torch = [line for line in required if Requirement(line).name == "torch"]
         pip_install(_VENV, "torch", torch)
 
 
 def install_requirements(package: Package) -> None:
     required = package.metadata.install_requires
-    if package.target.vendor_torch:
+    if package.recipe.vendor_torch:
         required = [*required, *vendor_pins()]
         if apart := held_back(package.checkout.staged):
             pip_install(
@@ -38,7 +38,7 @@ def install_requirements(package: Package) -> None:
                 "held-back packages",
                 ["--no-deps", *apart],
             )
-    elif package.target.torch_index:
+    elif package.target.toolkit.torch_index:
         install_torch(package)
     pip_install(_VENV, "requirements", required)
 
@@ -49,13 +49,13 @@ def install_development_tools(package: Package) -> None:
 
 
 def install_engine(package: Package) -> None:
-    if package.torch.is_stand_in:
+    if package.torch.for_compile_check:
         raise BuildError(
             f"{package.target.name} needs ROCm and its torch to run, and this machine "
             "has only the cross compiler. `make check-hip` is what that is for."
         )
     # A missing toolchain is better found before gigabytes are downloaded.
-    package.target.cmake_arguments()
+    package.recipe.cmake_arguments()
     install_requirements(package)
     # torch may have arrived just now, and is then the one to compile against.
     package = prepare()

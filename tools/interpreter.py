@@ -16,11 +16,12 @@ from tools.base import conda
 from tools.base.commands import announce, run
 from tools.base.errors import BuildError
 from tools.base.failure_report import reporting
-from tools.hip.vendor_packages import find_vendor_packages
+from tools.hip.vendor_packages import vendor_packages_to_use
 
 _ROOT = Path(__file__).resolve().parent.parent
 _RELEASES = ("3.11", "3.12", "3.13", "3.14")
 _FETCHED = ("python", ("python=3.12",))
+_FETCH = f"from tools.base import conda; conda.install(*{_FETCHED})"
 # The extensions and Triton compile against Python.h.
 _PROBE = f"""
 import ensurepip, os, ssl, sys, sysconfig
@@ -38,11 +39,6 @@ def choose_python() -> Path:
         *filter(None, (shutil.which(f"python{release}") for release in _RELEASES)),
     ]
     return next((Path(path) for path in candidates if _suits(path)), None) or _fetch()
-
-
-def vendor_packages_to_use() -> Path | None:
-    may_be_hip = (os.environ.get("LONGTAIL_TARGET") or "gfx").startswith("gfx")
-    return find_vendor_packages() if may_be_hip else None
 
 
 def _vendors_python(packages: Path) -> Path:
@@ -89,7 +85,7 @@ def _fetch() -> Path:
             quiet=True,
         )
         run(
-            [installer, "-c", f"from tools import conda; conda.install(*{_FETCHED})"],
+            [installer, "-c", _FETCH],
             failure="no Python could be fetched. Install 3.12 with its headers and "
             "venv, and name it: make PYTHON=python3.12",
             env={**os.environ, "PYTHONPATH": str(_ROOT)},

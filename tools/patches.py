@@ -4,6 +4,7 @@ import argparse
 
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
+from tools.packaging.rebase_findings import RELEASE_CHECKS
 from tools.upstream import history, series, stage
 from tools.upstream.catalogue import PAGE, catalogue, is_current
 from tools.upstream.rebase import rebase, try_rebase
@@ -86,7 +87,7 @@ def main() -> None:
             print(catalogue(series.read_series(checkout.patches)))
         case "rebase":
             command = try_rebase if arguments.dry_run else rebase
-            print(command(checkout, arguments.version))
+            print(command(checkout, arguments.version, RELEASE_CHECKS))
 
 
 if __name__ == "__main__":

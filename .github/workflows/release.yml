@@ -27,55 +27,39 @@ jobs:
       - run: .ci/run
       - run: make check-sm70
 
-  public:
-    needs: test
+  plan:
+    runs-on: ubuntu-24.04
+    outputs:
+      targets: ${{ steps.matrix.outputs.targets }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: make venv
+      - id: matrix
+        name: List the targets of the table of hardware
+        env:
+          ROCM_IMAGE: ${{ vars.ROCM_BASE_IMAGE }}
+          DTK_IMAGE: ${{ vars.HYGON_BASE_IMAGE }}
+        run: |
+          targets=$(.venv/bin/python -m tools.release matrix --rocm="$ROCM_IMAGE" --dtk="$DTK_IMAGE")
+          echo "targets=$targets" >> "$GITHUB_OUTPUT"
+
+  build:
+    needs: [test, plan]
     strategy:
       fail-fast: false
       matrix:
-        target: [cpu, sm70, cuda]
-        include:
-          - target: cpu
-            # Its torch has no CUDA libraries, which saves gigabytes.
-            torch-index: https://download.pytorch.org/whl/cpu
+        include: ${{ fromJSON(needs.plan.outputs.targets) }}
+    name: ${{ matrix.target }}
     uses: ./.github/workflows/target.yml
     with:
       target: ${{ matrix.target }}
-      dockerfile: docker/Dockerfile
+      dockerfile: ${{ matrix.dockerfile }}
+      base-image: ${{ matrix.base-image }}
       torch-index: ${{ matrix.torch-index }}
     secrets: inherit
 
-  rocm:
-    needs: test
-    if: vars.ROCM_BASE_IMAGE != ''
-    strategy:
-      fail-fast: false
-      matrix:
-        target: [gfx906, gfx908, gfx90a]
-    uses: ./.github/workflows/target.yml
-    with:
-      target: ${{ matrix.target }}
-      dockerfile: docker/Dockerfile.hip
-      base-image: ${{ vars.ROCM_BASE_IMAGE }}
-    secrets: inherit
-
-  hygon:
-    needs: test
-    if: vars.HYGON_BASE_IMAGE != ''
-    strategy:
-      fail-fast: false
-      matrix:
-        target: [gfx926, gfx928, gfx936, gfx938]
-    uses: ./.github/workflows/target.yml
-    with:
-      target: ${{ matrix.target }}
-      dockerfile: docker/Dockerfile.hip
-      base-image: ${{ vars.HYGON_BASE_IMAGE }}
-    secrets: inherit
-
   draft:
-    needs: [public, rocm, hygon]
-    # A vendor's targets are skipped when no base image is named for them.
-    if: ${{ !cancelled() && !failure() }}
+    needs: build
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -91,8 +75,8 @@ jobs:
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
         run: |
-          address=$GITHUB_SERVER_URL/$GH_REPO/releases/download/$GITHUB_REF_NAME
-          .venv/bin/python -m tools.release_notes "$address" dist/*.whl > dist/notes.md
+          url=$GITHUB_SERVER_URL/$GH_REPO/releases/download/$GITHUB_REF_NAME
+          .venv/bin/python -m tools.release notes "$url" dist/*.whl > dist/notes.md
           cd dist
           sha256sum -- *.whl > SHA256SUMS
           gh release create "$GITHUB_REF_NAME" --draft --notes-file notes.md ./*.whl SHA256SUMS

@@ -5,14 +5,15 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
 import yaml
 
+from tools import release
 from tools.base import conda
 from tools.base.checkout import Checkout
-from tools.packaging.targets import TARGETS
-from tools.release_notes import release_notes
+from tools.base.hardware import table
 
 ROOT = Checkout().root
 DOCKERFILES = ["docker/Dockerfile", "docker/Dockerfile.hip"]
@@ -38,17 +39,28 @@ def test_scripts_pass_shellcheck(lint):
     assert lint("shellcheck", *ROOT.glob("docker/*.sh"), ".github/free-disk.sh") == 0
 
 
-def test_release_builds_every_target_from_a_dockerfile_that_has_its_base():
-    built = {
-        target: job["with"]
-        for job in JOBS.values()
-        if "strategy" in job
-        for target in job["strategy"]["matrix"]["target"]
+def planned_jobs(folder, **variables):
+    """Run the workflow's own step, with these variables of the repository."""
+    step, output = JOBS["plan"]["steps"][-1], folder / "output"
+    environment = {
+        name: variables.get(re.fullmatch(r"\${{ vars\.(\w+) }}", value)[1], "")
+        for name, value in step["env"].items()
     }
-    assert built.keys() == TARGETS.keys()
-    for target, inputs in built.items():
+    environment["GITHUB_OUTPUT"] = str(output)
+    script = step["run"].replace(".venv/bin/python", shlex.quote(sys.executable))
+    subprocess.run(["bash", "-ec", script], cwd=ROOT, env=environment, check=True)
+    jobs = json.loads(output.read_text().removeprefix("targets="))
+    return {job["target"]: job for job in jobs}
+
+
+def test_release_builds_every_target_from_a_dockerfile_that_has_its_base(tmp_path):
+    jobs = planned_jobs(tmp_path, ROCM_BASE_IMAGE="amd", HYGON_BASE_IMAGE="hygon")
+    assert jobs.keys() == table.TARGETS.keys()
+    assert [jobs[t]["base-image"] for t in ("gfx906", "gfx928")] == ["amd", "hygon"]
+    for target, inputs in jobs.items():
+        assert {n: f"${{{{ matrix.{n} }}}}" for n in inputs} == JOBS["build"]["with"]
         text = (ROOT / inputs["dockerfile"]).read_text()
-        assert ("base-image" in inputs) != (f" AS base-{target}\n" in text), target
+        assert bool(inputs["base-image"]) != (f" AS base-{target}\n" in text), target
 
 
 def test_release_stops_on_a_tag_for_another_version():
@@ -95,8 +107,8 @@ def test_sm70_image_gets_the_driver_and_demands_no_release_of_it():
     )
 
 
-def test_release_needs_no_variable_for_the_public_targets():
-    assert "vars." not in json.dumps(JOBS["public"])
+def test_release_needs_no_variable_for_the_public_targets(tmp_path):
+    assert planned_jobs(tmp_path).keys() == {"cpu", "sm70", "cuda"}
 
 
 def test_jobs_that_build_make_room_first():
@@ -109,11 +121,12 @@ def test_jobs_that_build_make_room_first():
 def test_release_notes_have_a_line_to_paste_for_each_wheel():
     names = [
         f"vllm-0.36.0+longtail1.{target}-cp311-abi3-manylinux_2_28_x86_64.whl"
-        for target in TARGETS
+        for target in table.TARGETS
     ]
-    lines = release_notes("https://example.com/v1", names).splitlines()
+    lines = release.notes("https://example.com/v1", names).splitlines()
     commands = [shlex.split(line) for line in lines if line.startswith("pip install")]
-    for command, name, target in zip(commands, names, TARGETS.values(), strict=True):
-        index = ["--extra-index-url", target.torch_index] if target.torch_index else []
-        address = f"https://example.com/v1/{name.replace('+', '%2B')}"
-        assert command == ["pip", "install", address, *index]
+    indexes = [target.toolkit.torch_index for target in table.TARGETS.values()]
+    for command, name, index in zip(commands, names, indexes, strict=True):
+        options = ["--extra-index-url", index] if index else []
+        url = f"https://example.com/v1/{name.replace('+', '%2B')}"
+        assert command == ["pip", "install", url, *options]

@@ -9,9 +9,10 @@ import pytest
 from tests.docker.test_protect import write_wheel
 from tests.support.environments import output_of, with_only
 from tools.base.checkout import Checkout
-from tools.packaging.targets import TARGETS
+from tools.base.hardware import table
 
 DOCKER = Checkout().root / "docker"
+HARDWARE = Checkout().overlay / "hardware"
 SOURCES = {
     "sources.list": "deb http://a.invalid/debian bookworm main\n",
     "sources.list.d/debian.sources": "URIs: http://b.invalid/debian-security\n",
@@ -92,18 +93,24 @@ def test_sm70_image_takes_its_torch_from_a_folder_of_wheels(tmp_path):
     index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
     script = DOCKER / "torch-index.sh"
     write_wheel(tmp_path, "torch-2.14.0")
-    assert output_of(environment.run(script, "cuda", env=index)) == ""
-    result = environment.run(script, "sm70", env=index)
+    assert output_of(environment.run(script, "cuda", HARDWARE, env=index)) == ""
+    result = environment.run(script, "sm70", HARDWARE, env=index)
     assert result.returncode == 1
     assert "--build-context find-links=" in result.stdout
     write_wheel(tmp_path, "torch-2.14.0+cu126")
-    assert "index-url" not in output_of(environment.run(script, "sm70", env=index))
+    assert "index-url" not in output_of(
+        environment.run(script, "sm70", HARDWARE, env=index)
+    )
 
 
 def test_sm70_image_knows_pytorchs_index(tmp_path):
-    index = TARGETS["sm70"].torch_index
-    pip = f'case "$*" in *{index}*) echo "torch (2.14.0+cu126)";; esac'
-    result = run("torch-index.sh", "sm70", PATH=with_program(tmp_path, "python3", pip))
+    index = table.TARGETS["sm70"].toolkit.torch_index
+    python = (
+        f'case "$*" in -c*) exec {sys.executable} "$@";; '
+        f'*{index}*) echo "torch (2.14.0+cu126)";; esac'
+    )
+    path = with_program(tmp_path, "python3", python)
+    result = run("torch-index.sh", "sm70", HARDWARE, PATH=path)
     assert result.stdout == f"--extra-index-url {index}\n"
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.doctor.hip_machine import K100_AI, write_machine
 from tests.doctor.mocked_machine import mock_nccl
+from tests.support.kfd import K100_AI, write_machine
 from vllm.longtail.doctor import all_reduce, amd, gather
 from vllm.longtail.doctor.all_reduce import NO_P2P, AllReduce, time_all_reduce
 from vllm.longtail.doctor.step_rules import bad_all_reduce

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.doctor.hip_machine import INTEGRATED, K100_AI, MI50, Z100L, write_machine
+from tests.support.kfd import INTEGRATED, K100_AI, MI50, Z100L, write_machine
 from vllm.longtail.doctor import amd
 from vllm.longtail.doctor.facts import Facts, Host, Torch, Wheel
 from vllm.longtail.doctor.rules import diagnose

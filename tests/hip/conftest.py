@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tools.base import installed
 from tools.hip import toolkit
-from tools.packaging import libtorch
 
 
 @pytest.fixture(scope="session")
@@ -77,7 +77,7 @@ def packages(tmp_path, monkeypatch):
     """Make a folder the build's environment, and return a way to install into it."""
     site = tmp_path / "site"
     site.mkdir()
-    monkeypatch.setattr(libtorch, "_package_folders", lambda: [str(site)])
+    monkeypatch.setattr(installed, "_package_folders", lambda: [str(site)])
 
     def install(name, version, library=None):
         info = site / f"{name.replace('-', '_')}-{version}.dist-info"

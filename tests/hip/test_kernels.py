@@ -7,12 +7,12 @@ import pytest
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
 from tools.binaries.amdgcn import code_objects, disassemble
+from tools.checks.hip_wheel import check_device_code, check_linkage
 from tools.extensions import exclusions
 from tools.extensions.check_kernels import Flaw
 from tools.extensions.check_sources import check_sources
 from tools.extensions.exclusions import Exclusion, Exclusions
 from tools.extensions.language import HIP
-from tools.hip.check_wheel import check_device_code, check_linkage
 from tools.hip.kernel_flaws import inspect_device_code
 from vllm.longtail.doctor import fatbin
 

@@ -11,7 +11,7 @@ from tools.base.errors import BuildError
 from tools.binaries.amdgcn import disassemble
 from tools.hip import toolkit
 from tools.packaging import compile as compiling
-from tools.packaging.targets import TARGETS
+from tools.packaging.recipes import RECIPES
 
 UNBOUNDED = "__global__ void fill(int* p) { p[threadIdx.x] = 1; }\n"
 
@@ -90,9 +90,9 @@ def test_every_kernel_of_a_dcus_wheel_is_compiled_by_dtk_for_its_chip(
         subprocess.run(project._configure_command(), check=True, capture_output=True)
 
     monkeypatch.setattr(compiling.CMakeProject, "build", configure)
-    root, target = install_dtk(), TARGETS["gfx928"]
+    root, recipe = install_dtk(), RECIPES["gfx928"]
     packages("torch", "2.11.0+das.opt1.dtk2610", "libtorch_hip.so")
-    folder = compiling.compile_target(Elsewhere(), target, target.find_torch()).folder
+    folder = compiling.compile_target(Elsewhere(), recipe, recipe.find_torch()).folder
     listed = subprocess.check_output([compiling._NINJA, "-C", folder, "-t", "compdb"])
     steps = json.loads(listed)
 

@@ -11,22 +11,15 @@ from packaging.requirements import Requirement
 
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
+from tools.checks.hip_wheel import check_requirements
 from tools.hip import requirements, toolkit, vendor_packages
-from tools.hip.check_wheel import check_requirements
 from tools.hip.hipify import mend_string_leak
 from tools.packaging import detect
 from tools.packaging import hip as build
 from tools.packaging.metadata import read_metadata
-from tools.packaging.targets import TARGETS
-from vllm.longtail.platform.chips import CHIPS
+from tools.packaging.recipes import RECIPES
 
 STAGED = Checkout().staged
-
-
-def test_the_build_and_the_engine_know_the_same_chips():
-    built = {t.name: t.hardware for t in TARGETS.values() if t.arch == "gcn"}
-    assert built == {chip.name: chip.cards for chip in CHIPS.values()}
-    assert set(built) == {*toolkit.ROCM_TARGETS, *toolkit.DTK_TARGETS}
 
 
 @pytest.mark.parametrize(
@@ -35,9 +28,9 @@ def test_the_build_and_the_engine_know_the_same_chips():
 def test_the_vendors_torch_is_used(install_dtk, packages, version):
     install_dtk()
     site = packages("torch", version, "libtorch_hip.so")
-    torch = TARGETS["gfx928"].find_torch()
+    torch = RECIPES["gfx928"].find_torch()
     assert torch.folder() == site / "torch"
-    metadata = read_metadata(Checkout(), TARGETS["gfx928"], torch)
+    metadata = read_metadata(Checkout(), RECIPES["gfx928"], torch)
     assert metadata.version.endswith(".gfx928")
 
 
@@ -54,7 +47,7 @@ def test_no_other_torch_is_used_or_fetched(install_dtk, packages, installed, fou
     if installed:
         packages("torch", *installed)
     with pytest.raises(BuildError, match=rf"2\.11 or newer, and this Python .*{found}"):
-        TARGETS["gfx928"].find_torch()
+        RECIPES["gfx928"].find_torch()
 
 
 @pytest.fixture
@@ -65,15 +58,15 @@ def only_cross(real_toolkit, monkeypatch):
 
 
 def test_a_cross_built_wheel_says_that_it_is_a_compile_check(only_cross):
-    target = TARGETS["gfx906"]
-    metadata = read_metadata(Checkout(), target, target.find_torch())
+    recipe = RECIPES["gfx906"]
+    metadata = read_metadata(Checkout(), recipe, recipe.find_torch())
     assert metadata.version.endswith(".gfx906.compilecheck")
 
 
 def test_whoever_has_the_card_gets_no_compile_check(only_cross, monkeypatch):
     monkeypatch.setattr(detect, "find_cards", lambda: [detect.Card("MI50", "gfx906")])
     with pytest.raises(BuildError, match=r"needs ROCm 6\.3 or newer"):
-        TARGETS["gfx906"].find_torch()
+        RECIPES["gfx906"].find_torch()
 
 
 @pytest.mark.parametrize("triton", ["triton", "triton-rocm"])

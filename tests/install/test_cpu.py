@@ -22,7 +22,7 @@ from tests.support.servers import (
     running,
 )
 from tools.base.checkout import Checkout
-from tools.wheel_check import check_wheel
+from tools.checks.any_wheel import check_wheel
 
 CHECKOUT = Checkout()
 
@@ -127,9 +127,9 @@ def test_wheel_installs_as_in_an_image_and_serves(wheel, distribution, tmp_path)
     assert "Paris" in answer_from(environment, *ours)
 
 
-def test_git_address_installs_and_serves(tmp_path):
+def test_git_url_installs_and_serves(tmp_path):
     """It is the last commit that is built, in isolation, as pip does by default."""
     environment = with_only(tmp_path, importlib.metadata.requires("vllm"))
-    address, target = f"git+{CHECKOUT.root.as_uri()}", {"LONGTAIL_TARGET": "cpu"}
-    output_of(environment.pip("install", "--no-compile", address, env=target))
+    url, target = f"git+{CHECKOUT.root.as_uri()}", {"LONGTAIL_TARGET": "cpu"}
+    output_of(environment.pip("install", "--no-compile", url, env=target))
     assert "Paris" in answer_from(environment)

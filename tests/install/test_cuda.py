@@ -14,12 +14,13 @@ from packaging.requirements import Requirement
 from tests.support.environments import output_of, with_only
 from tools.base.checkout import Checkout
 from tools.base.git import Git
-from tools.packaging.targets import TARGETS
+from tools.packaging.metadata import OUR_REQUIREMENTS
 from tools.sm70.toolkit import find_toolkit
 from tools.upstream import history
 from tools.upstream.fetch import fetch_wheel
 from vllm.longtail.doctor import fatbin
 from vllm.longtail.hardware.architectures import runs_on
+from vllm.longtail.hardware.table import TARGETS
 
 CHECKOUT = Checkout()
 
@@ -82,18 +83,18 @@ def test_only_the_patched_files_differ_from_upstreams(wheel, upstream, context):
     patched = set(Git(context.staged)(*listing).splitlines())
     changed = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     added = {name for name in changed if name.startswith("vllm/longtail/")}
-    generated = {"vllm/_version.py", "vllm/_longtail_targets.json"}
-    assert changed - added == patched | generated
+    assert changed - added == patched | {"vllm/_version.py"}
     assert "vllm/longtail/tokenizer/repair.py" in added
     assert not any(".so" in Path(name).suffixes for name in added)
 
 
-def test_requirements_and_extras_are_upstreams(wheel, upstream):
+def test_requirements_and_extras_are_upstreams_with_ours(wheel, upstream):
     ours, theirs = fields_of(wheel), fields_of(upstream)
-    for field, parse in (("Requires-Dist", Requirement), ("Provides-Extra", str)):
-        assert {*map(parse, ours.get_all(field))} == {
-            *map(parse, theirs.get_all(field))
-        }
+    expected = {
+        *map(Requirement, [*theirs.get_all("Requires-Dist"), *OUR_REQUIREMENTS])
+    }
+    assert {*map(Requirement, ours.get_all("Requires-Dist"))} == expected
+    assert {*ours.get_all("Provides-Extra")} == {*theirs.get_all("Provides-Extra")}
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +114,7 @@ def installed(wheel, tmp_path_factory):
 def test_every_card_of_the_target_has_code(installed):
     for name in ("_C_stable_libtorch", "_moe_C_stable_libtorch"):
         code = fatbin.architectures(installed.site_packages / f"vllm/{name}.abi3.so")
-        assert all(runs_on(code, card) for card in TARGETS["cuda"].cards)
+        assert all(runs_on(code, card) for card in TARGETS["cuda"].architectures)
         assert not runs_on(code, "sm70")
 
 

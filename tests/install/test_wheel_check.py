@@ -6,37 +6,42 @@ from importlib.metadata import Distribution
 
 import pytest
 
-from tools import wheel_check
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
+from tools.checks import any_wheel
 from tools.packaging.metadata import Metadata
 
 INFO = "vllm-1.0+longtail1.cpu.dist-info"
 EMPTY = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU,0"
 
 
-def test_record_must_match_the_files(tmp_path):
-    files = {
-        "vllm/good.py": "",
-        "vllm/changed.py": "x",
-        "vllm/unlisted.py": "",
-        "vllm/stale.pyc": "",
-        "tests/stray.py": "",
-    }
-    listed = [*files.keys() - {"vllm/unlisted.py"}, "vllm/lost.py"]
-    with zipfile.ZipFile(tmp_path / "a.whl", "w") as archive:
+@pytest.mark.parametrize(
+    ("files", "listed", "problem"),
+    [
+        ({"vllm/a.py": ""}, ["vllm/a.py"], None),
+        ({"vllm/a.py": ""}, None, "Unable to retrieve `RECORD`"),
+        ({"vllm/a.py": "x"}, ["vllm/a.py"], "hash / size of vllm/a.py didn't match"),
+        ({"vllm/a.py": ""}, [], "vllm/a.py is not mentioned in RECORD"),
+        ({}, ["vllm/a.py"], "RECORD lists vllm/a.py, which is missing"),
+    ],
+)
+def test_record_must_match_the_files(tmp_path, files, listed, problem):
+    with zipfile.ZipFile(tmp_path / "vllm-1.0-py3-none-any.whl", "w") as archive:
         for name, text in files.items():
             archive.writestr(name, text)
-        assert list(wheel_check.check_record(archive)) == ["there is no RECORD"]
-        rows = [f"{name},{EMPTY}" for name in listed] + [f"{INFO}/RECORD,,"]
-        archive.writestr(f"{INFO}/RECORD", "\n".join(rows))
-        assert list(wheel_check.check_record(archive)) == [
-            "RECORD lists vllm/lost.py, which is missing",
-            "RECORD does not have the hash and size of vllm/changed.py",
-            "RECORD does not have the hash and size of vllm/unlisted.py",
-            "vllm/stale.pyc is bytecode",
-            "tests/stray.py is outside the vllm package",
-        ]
+        if listed is not None:
+            rows = [f"{name},{EMPTY}" for name in listed] + [f"{INFO}/RECORD,,"]
+            archive.writestr(f"{INFO}/RECORD", "\n".join(rows))
+        problems = list(any_wheel.check_record(archive))
+    assert [each.startswith(problem) for each in problems] == [True] * bool(problem)
+
+
+def test_bytecode_and_files_outside_the_package_are_named():
+    names = ["vllm/good.py", f"{INFO}/RECORD", "vllm/stale.pyc", "tests/stray.py"]
+    assert list(any_wheel.check_names(names)) == [
+        "vllm/stale.pyc is bytecode",
+        "tests/stray.py is outside the vllm package",
+    ]
 
 
 def test_tags_and_search_paths_follow_the_libraries(tmp_path):
@@ -47,11 +52,11 @@ def test_tags_and_search_paths_follow_the_libraries(tmp_path):
     subprocess.run(["cc", *flags, "-xc", "-", "-o", library], input=source, check=True)
     (tmp_path / "WHEEL").write_text("Tag: cp311-abi3-linux_x86_64\n")
     name = "vllm-1.0-cp311-abi3-manylinux_2_17_x86_64.whl"
-    in_name, in_file, one_python = wheel_check.check_tags(name, tmp_path, [library])
+    in_name, in_file, one_python = any_wheel.check_tags(name, tmp_path, [library])
     assert "2_17_x86_64, but it should be cp311-abi3-manylinux_2_2" in in_name
     assert in_file.startswith("WHEEL has the tag cp311-abi3-linux_x86_64, but")
     assert "one Python release" in one_python
-    [problem] = wheel_check.check_search_paths([library])
+    [problem] = any_wheel.check_search_paths([library])
     assert "searches '/opt/cuda/lib'" in problem
 
 
@@ -62,7 +67,7 @@ def test_metadata_and_licences_are_the_targets(tmp_path):
     (tmp_path / "licenses").mkdir()
     (tmp_path / "licenses/NOTICE").write_text("an older one")
     expected = Metadata("1.1", "", ["numpy >= 2", "torch==2.14.0+cu126"], {}, {})
-    assert list(wheel_check.check_metadata(Distribution.at(tmp_path), expected)) == [
+    assert list(any_wheel.check_metadata(Distribution.at(tmp_path), expected)) == [
         "the version is 1.0, not 1.1",
         "torch==2.14.0+cu126 is not required",
         "torch is required, but not by this target",
@@ -70,7 +75,7 @@ def test_metadata_and_licences_are_the_targets(tmp_path):
         "index",
         "there is no vllm command",
     ]
-    assert list(wheel_check.check_licences(tmp_path, Checkout().root)) == [
+    assert list(any_wheel.check_licences(tmp_path, Checkout().root)) == [
         "the licence is not declared as Apache-2.0",
         "the checkout's LICENSE is not among the licences",
         "the checkout's NOTICE is not among the licences",
@@ -87,7 +92,7 @@ def test_metadata_and_licences_are_the_targets(tmp_path):
 )
 def test_build_machines_path_is_found(tmp_path, content, is_named):
     (tmp_path / "_C.so").write_bytes(content)
-    problems = list(wheel_check.check_paths([tmp_path / "_C.so"], ["/cache", "/src"]))
+    problems = list(any_wheel.check_paths([tmp_path / "_C.so"], ["/cache", "/src"]))
     assert ["_C.so names /src/" in problem for problem in problems] == [True] * is_named
 
 
@@ -96,4 +101,4 @@ def test_what_is_not_our_wheel_is_named_with_the_remedy(tmp_path, target):
     wheel = tmp_path / f"vllm-1.0+longtail1.{target}-cp311-abi3-linux_x86_64.whl"
     wheel.write_bytes(b"PK\x03\x04")
     with pytest.raises(BuildError, match=f"{target}-cp311.*make wheel"):
-        wheel_check.check_wheel(wheel, Checkout())
+        any_wheel.check_wheel(wheel, Checkout())

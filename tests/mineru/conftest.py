@@ -9,7 +9,7 @@ from tests.support.environments import Environment, layered
 from tools.base import conda
 from tools.base.cache import locked
 from tools.base.checkout import Checkout
-from tools.bootstrap import pip_install
+from tools.base.pip import pip_install
 
 DOCKER = Checkout().root / "docker"
 REQUIREMENTS = DOCKER / "mineru" / "requirements.txt"

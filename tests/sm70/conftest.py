@@ -5,9 +5,10 @@ import pytest
 
 from tools.base.checkout import Checkout
 from tools.base.toolchain import cxx_compiler
-from tools.sm70 import exclusions
-from tools.sm70.ops import read_ops
-from tools.sm70.sources import extension_sources
+from tools.extensions import exclusions
+from tools.extensions.language import SM70
+from tools.extensions.ops import read_ops
+from tools.extensions.sources import extension_sources
 from tools.sm70.toolkit import find_toolkit
 
 
@@ -23,8 +24,8 @@ def upstream():
 
 @pytest.fixture(scope="session")
 def sm70_ops(upstream):
-    extensions = extension_sources(upstream, exclusions.load().sources)
-    return read_ops(upstream, chain(*extensions.values()))
+    extensions = extension_sources(upstream, exclusions.load(SM70).sources, SM70)
+    return read_ops(upstream, chain(*extensions.values()), SM70)
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,9 @@ import zipfile
 import pytest
 
 from tools.base.errors import BuildError
-from tools.sm70.check_wheel import OUR_KERNELS, check_wheel
-from tools.sm70.exclusions import Exclusions
+from tools.checks.gpu_wheel import OUR_KERNELS
+from tools.checks.sm70_wheel import check_wheel
+from tools.extensions.exclusions import Exclusions
 
 
 def make_wheel(folder, target, files):

@@ -1,9 +1,9 @@
 import pytest
 
-from tools.sm70.check_kernels import check_kernels
-from tools.sm70.check_wheel import check_device_code
-from tools.sm70.exclusions import Exclusion, Exclusions, Refusal
-from tools.sm70.kernel_flaws import Flaw, inspect_device_code
+from tools.checks.sm70_wheel import check_device_code
+from tools.extensions.check_kernels import Flaw, check_kernels
+from tools.extensions.exclusions import Exclusion, Exclusions, Refusal
+from tools.sm70.kernel_flaws import inspect_device_code
 
 SM70 = "-gencode=arch=compute_70,code=sm_70"
 SOUND = "__global__ void sound(float* x) { x[threadIdx.x] += 1; }\n"
@@ -64,7 +64,9 @@ def test_only_sm70_machine_code_passes(build_library, toolkit, flags, problems):
 
 
 def test_a_bfloat16_refusal_does_not_excuse_the_fp16_kernel():
-    table = Exclusions(refusals=(Refusal(("_C::norm",), True, ("norm<",), "no bf16"),))
+    table = Exclusions(
+        refusals=(Refusal(("_C::norm",), True, ("norm<",), "no bf16", "sm70"),)
+    )
     assert check_kernels({"void norm<c10::BFloat16>()": Flaw.EMPTY}, table) == []
     both = {"void norm<c10::BFloat16>()": Flaw.EMPTY, "void norm<Half>()": Flaw.EMPTY}
     (problem,) = check_kernels(both, table)

@@ -2,7 +2,7 @@ import pytest
 
 from tools.base.errors import BuildError
 from tools.binaries.platform_tag import platform_tag
-from tools.sm70.check_wheel import check_linkage, check_tag
+from tools.checks.sm70_wheel import check_linkage, check_tag
 
 CALLER = "void provided(void); void caller(void) { provided(); }"
 

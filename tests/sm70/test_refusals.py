@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from tools.base.checkout import Checkout
-from tools.sm70.check_wheel import check_loading
-from tools.sm70.exclusions import Exclusion, Exclusions, Refusal
-from tools.sm70.generate import refusal_rows
-from tools.sm70.ops import read_ops
+from tools.checks.sm70_wheel import check_loading
+from tools.extensions.exclusions import Exclusion, Exclusions, Refusal
+from tools.extensions.generate import refusal_rows
+from tools.extensions.language import SM70
+from tools.extensions.ops import read_ops
 
 BINDINGS = """
 #include <torch/csrc/stable/library.h>
@@ -36,8 +37,8 @@ STABLE_TORCH_LIBRARY_IMPL(sample, CompositeExplicitAutograd, ops) {
 }
 """
 REFUSALS = (
-    Refusal(("sample::left_out",), False, (), 'it needs "sm75"'),
-    Refusal(("sample::half_only",), True, (), "it needs sm80"),
+    Refusal(("sample::left_out",), False, (), 'it needs "sm75"', "sm70"),
+    Refusal(("sample::half_only",), True, (), "it needs sm80", "sm70"),
 )
 CALLS = """
 import ctypes, sys, torch
@@ -57,7 +58,7 @@ print("references", bf16._use_count())
 def library(build_library, toolkit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("generated")
     (folder / "bindings.cpp").write_text(BINDINGS)
-    implemented = read_ops(folder, ["bindings.cpp"]).implemented
+    implemented = read_ops(folder, ["bindings.cpp"], SM70).implemented
     (folder / "refusals.inc").write_text(refusal_rows(REFUSALS, implemented))
     torch = Path(find_spec("torch").origin).parent
     return build_library(
@@ -97,7 +98,9 @@ def test_a_library_that_matches_the_table_passes(library, toolkit):
 
 
 def test_an_unlisted_op_and_a_refusal_that_is_not_built_in_fail(library, toolkit):
-    table = Exclusions(refusals=(Refusal(("sample::plain",), True, (), "sm80"),))
+    table = Exclusions(
+        refusals=(Refusal(("sample::plain",), True, (), "sm80", "sm70"),)
+    )
     assert list(check_loading([library], table, toolkit)) == [
         "the op sample::hopper has no implementation, and is not excluded",
         "the op sample::plain does not raise its refusal",

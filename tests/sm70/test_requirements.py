@@ -5,8 +5,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from tools.base.errors import BuildError
-from tools.packaging.sm70 import requirements
-from tools.sm70.check_wheel import check_requirements
+from tools.checks.sm70_wheel import check_requirements
+from tools.sm70.requirements import requirements
 
 
 def test_the_requirements_pass_the_wheel_check(upstream):

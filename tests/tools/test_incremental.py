@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from tools.base.errors import BuildError
+from tools.base.pip import pip_install
 from tools.base.toolchain import cxx_compiler
-from tools.bootstrap import pip_install
 from tools.packaging.compile import CMakeProject
 
 PROJECT = """

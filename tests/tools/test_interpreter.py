@@ -30,6 +30,14 @@ def test_one_is_fetched_only_if_none_will_do(monkeypatch):
     assert interpreter.choose_python() == "fetched"
 
 
+def test_the_code_that_fetches_runs_on_python_3_9():
+    old = conda.install("python3.9", ["python=3.9"]) / "bin/python"
+    spy = "import tools.base.conda as c; c.install = print"
+    command = [old, "-B", "-c", f"{spy}; {interpreter._FETCH}"]
+    printed = subprocess.check_output(command, cwd=Checkout().root, text=True)
+    assert printed == "python ('python=3.12',)\n"
+
+
 def test_a_vendors_old_python_is_not_replaced(monkeypatch):
     monkeypatch.setattr(interpreter, "vendor_packages_to_use", lambda: Path("/vendor"))
     monkeypatch.setattr(interpreter, "_RELEASES", ("4.0", "4.1"))

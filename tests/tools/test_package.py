@@ -14,7 +14,7 @@ from tools.packaging import cpu
 from tools.packaging.libtorch import Torch
 from tools.packaging.metadata import Metadata
 from tools.packaging.package import Package, build_editable, copy_python, link_python
-from tools.packaging.targets import TARGETS
+from tools.packaging.recipes import RECIPES
 from tools.upstream.stage import export, has_unexported_work, stage
 
 VERSION = "1.2.3+longtail4.cpu"
@@ -51,7 +51,6 @@ def test_copy_has_patched_upstream_and_ours_but_no_leftovers(checkout, tmp_path)
     files = {str(p.relative_to(site / "vllm")) for p in site.rglob("*") if p.is_file()}
     assert files == {
         "__init__.py",
-        "_longtail_targets.json",
         "_version.py",
         "configs/tuned.json",
         "engine.py",
@@ -102,7 +101,7 @@ def pin_wheel(fork, index, release, files):
 
 def cuda_package(checkout):
     metadata = Metadata(VERSION, "", [], {}, {})
-    return Package(checkout, TARGETS["cuda"], Torch("2.14.0"), metadata)
+    return Package(checkout, RECIPES["cuda"], Torch("2.14.0"), metadata)
 
 
 def test_upstreams_binaries_join_the_view_but_not_the_staged_tree(

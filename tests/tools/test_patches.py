@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tools.base.errors import BuildError
-from tools.patches import catalogue, check
+from tools.patches import check
+from tools.upstream.catalogue import catalogue
 from tools.upstream.series import read_series
 from tools.upstream.stage import export, stage
 
@@ -65,18 +66,21 @@ def test_check_compares_series_with_the_files(fork, patch_file, listed, complain
 def test_catalogue_keeps_header_text_in_its_cell(fork, patch_file):
     [patch] = read_series(fork.checkout.patches)
     row = catalogue([replace(patch, subject="a | <b>")]).splitlines()[-1]
-    assert row == r"| topic/five.patch | a \| \<b> | never | upstream.toml |"
+    assert (
+        " ".join(row.split())
+        == r"| topic/five.patch | a \| \<b> | never | upstream.toml |"
+    )
 
 
 def test_export_writes_the_catalogue_and_check_holds_it_to_the_headers(
     fork, patch_file
 ):
     page = fork.checkout.root / "docs/dev/patch-catalogue.md"
-    assert "| vllm/engine.py | topic/five.patch |" in page.read_text()
+    assert "| vllm/engine.py | topic/five.patch |" in " ".join(page.read_text().split())
     patch_file.write_text(patch_file.read_text().replace("never", "some day"))
     with pytest.raises(BuildError, match=r"patch-catalogue\.md is out of date"):
         check(fork.checkout)
     stage(fork.checkout)
     export(fork.checkout)
-    assert "| some day |" in page.read_text()
+    assert "| some day |" in " ".join(page.read_text().split())
     check(fork.checkout)

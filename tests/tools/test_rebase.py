@@ -4,6 +4,7 @@ import hashlib
 import io
 import subprocess
 import tarfile
+from functools import partial
 
 import pytest
 
@@ -14,7 +15,7 @@ from tools.base.git import Git
 from tools.packaging import rebase_findings
 from tools.patches import check
 from tools.upstream.fetch import fetch_wheel
-from tools.upstream.rebase import rebase, try_rebase
+from tools.upstream import rebase as rebasing
 from tools.upstream.series import listed_names
 from tools.upstream.stage import export, stage
 
@@ -23,12 +24,15 @@ ENGINE = UPSTREAM_FILES["vllm/engine.py"]
 CLASHING = ENGINE.replace("step_5 = 5", "step_5 = 55").replace("_30 = 30", "_30 = 33")
 PATCHES = ["a/five.patch", "b/twenty.patch", "c/thirty.patch"]
 
+rebase = partial(rebasing.rebase, checks=rebase_findings.RELEASE_CHECKS)
+try_rebase = partial(rebasing.try_rebase, checks=rebase_findings.RELEASE_CHECKS)
+
 
 @pytest.fixture
 def checkout(fork, monkeypatch):
     """Three patches, and a pin with a wheel and a comment."""
-    monkeypatch.setattr(rebase_findings, "SOURCE_CHECKS", {})
-    monkeypatch.setattr(rebase_findings, "TARGETS", {})
+    monkeypatch.setattr(rebase_findings, "LANGUAGES", {})
+    monkeypatch.setattr(rebase_findings, "RECIPES", {})
     with (fork.checkout.root / "upstream.toml").open("a") as pin:
         pin.write('[wheel]\nfilename = "old.whl"  # a remark\nsha256 = "0"\n')
     stage(fork.checkout)
@@ -110,6 +114,9 @@ def test_patch_that_upstream_took_is_dropped(checkout, release):
     report = rebase(checkout, "1.3.0")
     assert section(report, "No longer needed") == ["b/twenty.patch"]
     assert listed_names(checkout.patches) == ["a/five.patch", "c/thirty.patch"]
+
+rebase = partial(rebasing.rebase, checks=rebase_findings.RELEASE_CHECKS)
+try_rebase = partial(rebasing.try_rebase, checks=rebase_findings.RELEASE_CHECKS)
     assert check(checkout).startswith("Patches: 2.")
 
 

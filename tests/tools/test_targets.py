@@ -1,31 +1,33 @@
 """Choosing a target, and the toolchain and torch to build it with."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.kfd import INTEGRATED, K100_AI, MI50, Z100L, write_machine
 from tools.base import toolchain
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
 from tools.packaging import detect
 from tools.packaging.libtorch import DEFAULT_VERSION, Torch, choose_torch
-from tools.packaging.targets import TARGETS
+from tools.packaging.recipes import RECIPES
 
 NVIDIA_ON_THE_BUS = {
-    "bus/pci/devices/0000:3b:00.0/vendor": "0x10de\n",
-    "bus/pci/devices/0000:3b:00.0/class": "0x030200\n",
+    "sys/bus/pci/devices/0000:3b:00.0/vendor": "0x10de\n",
+    "sys/bus/pci/devices/0000:3b:00.0/class": "0x030200\n",
 }
 HYGON_ON_THE_BUS = {
-    "bus/pci/devices/0000:27:00.0/vendor": "0x1d94\n",
-    "bus/pci/devices/0000:27:00.0/class": "0x0b4000\n",
+    "sys/bus/pci/devices/0000:27:00.0/vendor": "0x1d94\n",
+    "sys/bus/pci/devices/0000:27:00.0/class": "0x0b4000\n",
 }
 
 
 def kfd_node(simd_count, version):
     return {
-        "class/kfd/kfd/topology/nodes/1/properties": (
+        "sys/class/kfd/kfd/topology/nodes/1/properties": (
             f"simd_count {simd_count}\ngfx_target_version {version}\n"
         )
     }
@@ -43,7 +45,7 @@ def detect_on(tmp_path, monkeypatch):
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{nvidia_smi}'\n")
             (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
-        return detect.choose(detect.find_cards(tmp_path), list(TARGETS))
+        return detect.choose(detect.find_cards(tmp_path))
 
     return run
 
@@ -59,6 +61,7 @@ def detect_on(tmp_path, monkeypatch):
         ("GeForce GT 1030, 6.1\nNVIDIA TITAN V, 7.0", {}, "sm70"),
         ("Tesla T4, 7.5", {}, "cuda"),
         ("NVIDIA A100-SXM4-80GB, 8.0", {}, "cuda"),
+        ("A card newer than the table, 99.0", {}, "cuda"),
         (None, kfd_node(240, 90006), "gfx906"),
         (None, kfd_node(416, 90010), "gfx90a"),
         (None, kfd_node(480, 90208) | HYGON_ON_THE_BUS, "gfx928"),
@@ -90,6 +93,29 @@ def test_rocminfo_names_the_chip_that_an_old_driver_does_not(detect_on, tmp_path
     assert detect_on(None, kfd_node(480, 0)) == "gfx926"
 
 
+def test_the_first_card_is_the_one_that_hip_numbers_first(detect_on, tmp_path):
+    write_machine(tmp_path, [MI50, K100_AI])  # nodes 9 and 10
+    assert detect_on(None, {}) == "gfx906"
+    (tmp_path / "dev/dri/renderD128").unlink()
+    assert detect_on(None, {}) == "gfx928"
+    # As in an image's build, which is given no device.
+    shutil.rmtree(tmp_path / "dev")
+    assert detect_on(None, {}) == "gfx906"
+
+
+def test_hips_override_is_followed_but_for_integrated_and_faulty_chips(
+    detect_on, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "9.0.6")
+    write_machine(tmp_path, [MI50 | {"gfx_target_version": 90000}])
+    assert detect_on(None, {}) == "gfx906"
+    write_machine(tmp_path, [INTEGRATED])
+    assert detect_on(None, {}) == "cpu"
+    write_machine(tmp_path, [Z100L])
+    with pytest.raises(BuildError, match="gfx916"):
+        detect_on(None, {})
+
+
 def test_unknown_target_gives_one_message():
     result = subprocess.run(
         [sys.executable, "-m", "tools.wheel"],
@@ -100,7 +126,7 @@ def test_unknown_target_gives_one_message():
     )
     assert result.returncode == 1
     assert result.stderr.startswith("error: there is no target 'sm7O'")
-    assert all(name in result.stderr for name in TARGETS)
+    assert all(name in result.stderr for name in RECIPES)
 
 
 @pytest.mark.parametrize(
@@ -131,4 +157,4 @@ def test_installed_torch_is_used_if_it_suits(tmp_path, installed, target, used):
     (tmp_path / "torch/lib").mkdir(parents=True)
     (tmp_path / "torch/lib/libtorch_cpu.so").touch()
     expected = Torch("2.14.0", tmp_path / "torch") if used else Torch(DEFAULT_VERSION)
-    assert choose_torch(TARGETS[target].torch, [str(tmp_path)]) == expected
+    assert choose_torch(RECIPES[target].torch, [str(tmp_path)]) == expected

@@ -112,7 +112,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _remedy(error: Exception) -> str:
-    mirror = "a mirror that has conda-forge/ under its address"
+    mirror = "a mirror that has conda-forge/ under its URL"
     if _status(error) in (401, 403):
         return (
             f"The server refuses access. Set {MIRROR_VARIABLE} to {mirror}, with the "

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import httpx2
+from tqdm import tqdm
 from unearth import Link, PackageFinder
 from unearth.auth import MultiDomainBasicAuth
 from unearth.collector import is_secure_origin
@@ -54,7 +55,7 @@ def download(requirement: str, accept: Callable[[str], bool], folder: Path) -> P
 def _download(finder: PackageFinder, link: Link, folder: Path) -> Path:
     def attempt() -> Path:
         try:
-            return finder.download(link, folder, None, _Progress())
+            return _download_with_progress(finder, link, folder)
         except httpx2.HTTPError:
             # Where the index gives no hash, unearth would take the part for the whole.
             (folder / link.filename).unlink(missing_ok=True)
@@ -62,6 +63,17 @@ def _download(finder: PackageFinder, link: Link, folder: Path) -> Path:
 
     announce(f"Downloading {link.filename}")
     return with_retries(attempt, may_pass, describe)
+
+
+def _download_with_progress(finder: PackageFinder, link: Link, folder: Path) -> Path:
+    # A log gets every redrawing of the bar, so they are kept few.
+    with tqdm(unit="B", unit_scale=True, delay=1, mininterval=2) as bar:
+
+        def report(link: Link, completed: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(completed - bar.n)
+
+        return finder.download(link, folder, None, report)
 
 
 def _why_not_found(finder: PackageFinder, client: IndexClient) -> str:
@@ -115,15 +127,3 @@ def _finder(settings: Mapping[str, str], client: IndexClient) -> PackageFinder:
         if "://" in place or Path(place).exists():
             finder.add_find_links(place)
     return finder
-
-
-class _Progress:
-    """Prints a line for each tenth of a download."""
-
-    def __init__(self) -> None:
-        self.tenths = 0
-
-    def __call__(self, link: Link, completed: int, total: int | None) -> None:
-        if total and completed * 10 // total > self.tenths:
-            self.tenths = completed * 10 // total
-            print(f"    {completed >> 20} of {total >> 20} MiB", file=sys.stderr)

@@ -1,6 +1,6 @@
 """Check that each upstream source and op is either built or excluded by name.
 
-Nothing is compiled. tools.sm70.check_sources and tools.hip.check_sources run it.
+Nothing is compiled.
 """
 
 import argparse
@@ -12,13 +12,13 @@ from pathlib import Path
 from tools.base.errors import BuildError
 from tools.extensions import exclusions
 from tools.extensions.exclusions import Exclusion, Exclusions, unlisted
-from tools.extensions.language import SM70, Language
+from tools.extensions.language import LANGUAGES, Language
 from tools.extensions.ops import read_ops
 from tools.extensions.sources import all_sources, extension_sources
 
 
 def check_sources(
-    upstream_dir: Path, table: Exclusions, language: Language = SM70
+    upstream_dir: Path, table: Exclusions, language: Language
 ) -> list[str]:
     """Return what is wrong with `table` as an account of `upstream_dir`."""
     extensions = extension_sources(upstream_dir, table.sources, language=language)
@@ -45,19 +45,22 @@ def _unaccounted(
             yield f"the pattern {pattern} excludes no {kind}"
 
 
-def main(language: Language = SM70) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(
-        prog=f"python -m tools.{language.name}.check_sources"
+        prog="python -m tools.extensions.check_sources", description=__doc__
     )
+    parser.add_argument("language", choices=LANGUAGES)
     parser.add_argument("upstream_dir", type=Path, help="the staged tree")
-    table = exclusions.load(language=language)
-    if problems := check_sources(parser.parse_args().upstream_dir, table, language):
+    args = parser.parse_args()
+    language = LANGUAGES[args.language]
+    table = exclusions.load(language)
+    if problems := check_sources(args.upstream_dir, table, language):
         raise BuildError(
             "\n  ".join([f"{language.table} does not match upstream:", *problems])
         )
     print(
-        f"Every upstream source and op is built for {language.name}, or excluded with a "
-        "reason."
+        f"Every upstream source and op is built for {language.name}, or excluded "
+        "with a reason."
     )
 
 

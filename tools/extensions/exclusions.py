@@ -4,9 +4,8 @@ import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
-from tools.extensions.language import SM70, Language
+from tools.extensions.language import Language
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Refusal:
     # Regular expressions for the demangled names of the kernels so put out of reach.
     kernels: tuple[str, ...]
     reason: str
-    hardware: str = SM70.hardware
+    hardware: str  # as the message names it
 
     def message(self, op: str) -> str:
         if self.only_bfloat16:
@@ -46,9 +45,8 @@ class Exclusions:
     checked_kernels: tuple[Exclusion, ...] = ()
 
 
-def load(path: Path | None = None, language: Language = SM70) -> Exclusions:
-    """Read the language's table, or the one at `path` in its place."""
-    table = tomllib.loads((path or language.table).read_text())
+def load(language: Language) -> Exclusions:
+    table = tomllib.loads(language.table.read_text())
     sources, ops, unused, checked = (
         tuple(
             Exclusion(tuple(row["patterns"]), row["reason"])

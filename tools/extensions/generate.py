@@ -43,13 +43,13 @@ def main() -> None:
     parser.add_argument("upstream_dir", type=Path)
     parser.add_argument("output_dir", type=Path)
     parser.add_argument("cmake")
-    parser.add_argument("--language", choices=LANGUAGES, default="sm70")
+    parser.add_argument("--language", choices=LANGUAGES, required=True)
     args = parser.parse_args()
 
     language = LANGUAGES[args.language]
-    table = exclusions.load(language=language)
+    table = exclusions.load(language)
     extensions = extension_sources(
-        args.upstream_dir, table.sources, args.cmake, language
+        args.upstream_dir, table.sources, language, args.cmake
     )
     built = chain(*extensions.values())
     implemented = read_ops(args.upstream_dir, built, language).implemented

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.base.errors import BuildError
 from tools.base.toolchain import system_cxx_compiler
-from tools.extensions.language import SM70, Language
+from tools.extensions.language import Language
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _REGISTRATION = re.compile(
@@ -34,9 +34,7 @@ class Ops:
     implemented: dict[str, Implementation]  # in the build
 
 
-def read_ops(
-    upstream_dir: Path, sources: Iterable[str], language: Language = SM70
-) -> Ops:
+def read_ops(upstream_dir: Path, sources: Iterable[str], language: Language) -> Ops:
     declared: set[str] = set()
     signatures = {}
     implemented = {}

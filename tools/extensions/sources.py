@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tools.base.errors import BuildError
 from tools.extensions.exclusions import Exclusion, unlisted
-from tools.extensions.language import SM70, Language
+from tools.extensions.language import Language
 
 _SCRIPT = Path(__file__).with_name("list_extensions.cmake")
 _SUFFIXES = {".c", ".cc", ".cpp", ".cu"}
@@ -29,8 +29,8 @@ def all_sources(upstream_dir: Path) -> set[str]:
 def extension_sources(
     upstream_dir: Path,
     excluded: Sequence[Exclusion],
+    language: Language,
     cmake: str | None = None,
-    language: Language = SM70,
 ) -> dict[str, list[str]]:
     """What upstream's own CMake would compile, less the `excluded` sources."""
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""A stand-in for Hygon's DTK and its torch, made from a public clang and torch.
+"""A fake of Hygon's DTK and its torch, made from a public clang and torch.
 
 It has each quirk that owners' build logs and Hygon's sources show. What it builds is
 code for gfx906, linked against empty libraries: it is for checking the build alone.
@@ -107,7 +107,7 @@ def install_torch(site: Path, base: Toolkit) -> None:
     spec = find_spec("torch")
     public, torch = Path((spec and spec.origin) or "").parent, site / "torch"
     if not (public / "lib/libtorch_cuda.so").exists():
-        raise BuildError("the stand-in is made from a torch for CUDA. Run `make dev`.")
+        raise BuildError("the fake DTK is made from a torch for CUDA. Run `make dev`.")
     for name, version in (("torch", TORCH_VERSION), ("numpy", "1.26.4")):
         _write(
             site / f"{name}-{version}.dist-info/METADATA",

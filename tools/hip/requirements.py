@@ -12,8 +12,8 @@ from packaging.utils import canonicalize_name
 
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
+from tools.base.installed import find_distribution
 from tools.base.requirement_files import read_requirements
-from tools.packaging.libtorch import find_distribution
 
 _VENDOR_PACKAGES = ("torch", "torchaudio", "torchvision", "triton")
 KEPT = frozenset({"numba"})

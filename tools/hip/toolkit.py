@@ -19,11 +19,12 @@ from pathlib import Path
 
 from tools.base import conda, portable_gcc, toolchain
 from tools.base.errors import BuildError
+from tools.base.hardware import table
 from tools.hip import probe
 
 ROCM, DTK, CROSS = "ROCm", "DTK", "cross compiler for HIP"
-ROCM_TARGETS = ("gfx906", "gfx908", "gfx90a")
-DTK_TARGETS = ("gfx926", "gfx928", "gfx936", "gfx938")
+_HIP_CHIPS = [chip for chip in table.CHIPS.values() if chip.toolkit.is_hip]
+ROCM_TARGETS = tuple(chip.name for chip in _HIP_CHIPS if not chip.toolkit.is_dtk)
 # Upstream asks for ROCm 6.3. Hygon builds torch 2.11 for no earlier DTK.
 _OLDEST = {ROCM: (6, 3), DTK: (26, 4)}
 
@@ -104,7 +105,7 @@ class Toolkit:
         ]
 
 
-def find_toolkit(targets: Sequence[str] = ("gfx906",)) -> Toolkit:
+def find_toolkit(targets: Sequence[str] = ROCM_TARGETS[:1]) -> Toolkit:
     """Return the first toolkit that compiles for `targets`: the user's, then ours."""
     rejected = []
     for root, found in _candidates():
@@ -250,7 +251,7 @@ def _probe(toolkit: Toolkit, targets: Sequence[str]) -> str:
 
 
 def _needs_dtk(targets: Sequence[str]) -> bool:
-    return any(target in DTK_TARGETS for target in targets)
+    return any(chip.toolkit.is_dtk for chip in _HIP_CHIPS if chip.name in targets)
 
 
 def _hip_version(headers: Path) -> tuple[int, int] | None:

@@ -6,6 +6,7 @@ have the vendor's own vLLM, which would hide ours.
 
 from __future__ import annotations
 
+import os
 import sys
 import sysconfig
 from importlib.util import find_spec
@@ -14,6 +15,12 @@ from pathlib import Path
 from tools.base.cache import locked, remove
 from tools.base.commands import announce
 from tools.base.errors import BuildError
+
+
+def vendor_packages_to_use() -> Path | None:
+    # Python 3.9 runs this, and has no tomllib to read the table of hardware with.
+    may_be_hip = (os.environ.get("LONGTAIL_TARGET") or "gfx").startswith("gfx")
+    return find_vendor_packages() if may_be_hip else None
 
 
 def find_vendor_packages() -> Path | None:

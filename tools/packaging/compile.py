@@ -16,7 +16,7 @@ from tools.base.checkout import Checkout
 from tools.base.commands import announce, run
 from tools.base.errors import CommandError
 from tools.packaging.libtorch import Torch
-from tools.packaging.targets import Target
+from tools.packaging.recipes import Recipe
 
 _CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 _NINJA = Path(ninja.BIN_DIR, "ninja")
@@ -88,10 +88,11 @@ class CMakeProject:
         ]
 
 
-def compile_target(checkout: Checkout, target: Target, torch: Torch) -> CMakeProject:
+def compile_target(checkout: Checkout, recipe: Recipe, torch: Torch) -> CMakeProject:
     """Compile upstream's kernels and ours. The caller holds the target's lock."""
+    target = recipe.target
     folder = checkout.build / target.name
-    target_arguments = target.cmake_arguments()
+    target_arguments = recipe.cmake_arguments()
     torch_folder = torch.folder()
     # Through this link the compile commands are the same for every environment.
     torch_link = folder / "torch"
@@ -99,10 +100,10 @@ def compile_target(checkout: Checkout, target: Target, torch: Torch) -> CMakePro
     project = CMakeProject(
         checkout.root,
         folder / "cmake",
-        toolchain.cxx_compiler_for(target.arch),
+        toolchain.cxx_compiler_for(recipe.arch),
         [
             f"-DLONGTAIL_TARGET={target.name}",
-            f"-DLONGTAIL_ARCH={target.arch}",
+            f"-DLONGTAIL_ARCH={recipe.arch}",
             f"-DUPSTREAM_DIR={checkout.staged}",
             f"-DTORCH_DIR={torch_link}",
             f"-DPython_EXECUTABLE={_python()}",

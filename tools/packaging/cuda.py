@@ -12,9 +12,6 @@ from tools.base.requirement_files import read_requirements
 from tools.upstream import history
 from tools.upstream.fetch import fetch_wheel
 
-# The x86-64 machines' cards that upstream's binaries have code for.
-CARDS = ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120")
-
 
 def requirements(upstream_dir: Path) -> list[str]:
     """Return the wheel's whole Requires-Dist, extras aside."""

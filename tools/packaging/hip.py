@@ -4,13 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tools.base.errors import BuildError
+from tools.base.installed import find_distribution
 from tools.hip import debian
 from tools.hip.toolkit import CROSS, DTK, ROCM, Toolkit, find_toolkit, oldest
 from tools.packaging import detect
-from tools.packaging.libtorch import Torch, TorchNeeds, choose_torch, find_distribution
+from tools.packaging.libtorch import Torch, TorchNeeds, choose_torch
 
 TORCH = TorchNeeds(">=2.11.0.dev0", "libtorch_hip.so")
-_STAND_IN = TorchNeeds("==2.14.*", "libtorch_cuda.so")
+_FOR_COMPILE_CHECK = TorchNeeds("==2.14.*", "libtorch_cuda.so")
 # What upstream's kernels include besides HIP itself, and AMD's package of each.
 _LIBRARIES = {
     "hipblas": "hipblas-dev",
@@ -42,7 +43,7 @@ def cmake_arguments(target: str) -> list[str]:
 
 
 def find_torch(target: str) -> Torch:
-    """The vendor's torch, which is never fetched; or a compile check's stand-in."""
+    """The vendor's torch, which is never fetched; or CUDA's, for a compile check."""
     toolkit = find_toolkit([target])
     torch = choose_torch(TORCH)
     if toolkit.kind != CROSS:
@@ -55,7 +56,7 @@ def find_torch(target: str) -> Torch:
             "cross compiler was found. Install ROCm's HIP development packages, or set "
             "ROCM_PATH to them."
         )
-    return replace(choose_torch(_STAND_IN), is_stand_in=True)
+    return replace(choose_torch(_FOR_COMPILE_CHECK), for_compile_check=True)
 
 
 def _no_torch(target: str, toolkit: Toolkit) -> str:

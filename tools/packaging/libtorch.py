@@ -3,13 +3,9 @@
 torch is not a build requirement: pip would install its gigabytes a second time.
 """
 
-import site
-import sys
-import sysconfig
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -18,6 +14,7 @@ from packaging.version import Version
 from tools.base import index
 from tools.base.cache import cache_dir, create_once, remove
 from tools.base.errors import BuildError
+from tools.base.installed import find_distribution
 
 DEFAULT_VERSION = "2.14.1"
 
@@ -33,7 +30,7 @@ class Torch:
     version: str  # without a local part such as +cpu
     installed_at: Path | None = None
     # Built for other hardware than the target: the wheel is only a compile check.
-    is_stand_in: bool = False
+    for_compile_check: bool = False
 
     def folder(self) -> Path:
         """The installed package, or else its include/ and lib/ in the cache."""
@@ -71,18 +68,3 @@ def choose_torch(needs: TorchNeeds, folders: Iterable[str] | None = None) -> Tor
         ):
             return Torch(version.public, folder)
     return Torch(DEFAULT_VERSION)
-
-
-def find_distribution(
-    name: str, folders: Iterable[str] | None = None
-) -> Distribution | None:
-    """A package of `folders`, or else of the environment that is being built for."""
-    search = list(_package_folders() if folders is None else folders)
-    return next(iter(distributions(name=name, path=search)), None)
-
-
-def _package_folders() -> list[str]:
-    # pip's build isolation takes the environment's packages off sys.path, but the
-    # interpreter still knows where they are.
-    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    return [*sys.path, *user, sysconfig.get_path("platlib"), *site.getsitepackages()]

@@ -12,25 +12,29 @@ from tools.base.checkout import Checkout
 from tools.base.commands import announce
 from tools.base.errors import BuildError
 from tools.base.git import Git
+from tools.base.hardware import table
 from tools.binaries.elf import is_elf
 from tools.packaging import cuda
 from tools.packaging.compile import compile_target
 from tools.packaging.libtorch import Torch
 from tools.packaging.metadata import Metadata, read_metadata
-from tools.packaging.targets import Target, select_target, table_for_doctor
+from tools.packaging.recipes import Recipe, select_recipe
 from tools.upstream import series
 from tools.upstream.stage import has_unexported_work, stage
 
 _VERSION_FILE = "_version.py"
-_TARGETS_FILE = "_longtail_targets.json"
 
 
 @dataclass(frozen=True)
 class Package:
     checkout: Checkout
-    target: Target
+    recipe: Recipe
     torch: Torch
     metadata: Metadata
+
+    @property
+    def target(self) -> table.Target:
+        return self.recipe.target
 
     @property
     def folder(self) -> Path:
@@ -40,10 +44,10 @@ class Package:
 
 def prepare() -> Package:
     """Choose the target and stage upstream. Nothing is compiled yet."""
-    checkout, target = Checkout(), select_target()
+    checkout, recipe = Checkout(), select_recipe()
     stage(checkout)
-    torch = target.find_torch()
-    return Package(checkout, target, torch, read_metadata(checkout, target, torch))
+    torch = recipe.find_torch()
+    return Package(checkout, recipe, torch, read_metadata(checkout, recipe, torch))
 
 
 def build_copy(package: Package, site: Path) -> list[Path]:
@@ -80,10 +84,10 @@ def _binaries(package: Package, prefix: Path) -> dict[Path, Path]:
     Each file is returned by its place in a wheel.
     """
     checkout = package.checkout
-    if not package.target.compiled:
+    if not package.target.toolkit.is_compiled:
         root = cuda.unpack_binaries(checkout, prefix)
         return {f.relative_to(root): f for f in root.rglob("*") if f.is_file()}
-    project = compile_target(checkout, package.target, package.torch)
+    project = compile_target(checkout, package.recipe, package.torch)
     return {path: prefix / path for path in project.install(prefix)}
 
 
@@ -104,7 +108,7 @@ def copy_python(checkout: Checkout, version: str, site: Path) -> None:
     _copy(copies)
     left_out = shutil.ignore_patterns("__pycache__", "*.so", "*.so.*", ".*")
     shutil.copytree(checkout.overlay, ours, ignore=left_out, dirs_exist_ok=True)
-    _write_generated(checkout, version, site / "vllm")
+    _write_version(checkout, version, site / "vllm")
 
 
 def _copy(sources: dict[Path, Path]) -> None:
@@ -123,7 +127,7 @@ def link_python(
     for entry in view.iterdir():
         if not entry.exists():
             entry.unlink()
-    _write_generated(checkout, version, view)
+    _write_version(checkout, version, view)
 
 
 def _link_entries(view: Path, source: Path, shared: Set[Path]) -> None:
@@ -137,14 +141,13 @@ def _link_entries(view: Path, source: Path, shared: Set[Path]) -> None:
             link(path, entry)
 
 
-def _write_generated(checkout: Checkout, version: str, package_folder: Path) -> None:
-    """Upstream's version file with lines that name the fork, and the targets."""
+def _write_version(checkout: Checkout, version: str, package_folder: Path) -> None:
+    """Upstream's version file with lines that name the fork."""
     parsed = Version(version)
     text = (checkout.staged / "vllm" / _VERSION_FILE).read_text() + (
         f"\n__version__ = version = {version!r}\n"
         f"__version_tuple__ = version_tuple = {(*parsed.release, parsed.local)!r}\n"
     )
-    for name, content in ((_VERSION_FILE, text), (_TARGETS_FILE, table_for_doctor())):
-        path = package_folder / name
-        if not path.exists() or path.read_text() != content:
-            path.write_text(content)
+    path = package_folder / _VERSION_FILE
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)

@@ -1,8 +1,6 @@
 """What a new upstream release asks of the fork outside patches/. Nothing is built."""
 
 import ast
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -14,11 +12,14 @@ from packaging.utils import canonicalize_name
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
 from tools.base.requirement_files import read_requirements
+from tools.extensions import exclusions
+from tools.extensions.check_sources import check_sources
+from tools.extensions.language import LANGUAGES, Language
 from tools.packaging.libtorch import DEFAULT_VERSION
-from tools.packaging.targets import TARGETS
+from tools.packaging.recipes import RECIPES
+from tools.sm70.requirements import require_torch_for_volta
+from tools.upstream.rebase import ReleaseChecks
 
-# Each takes an upstream tree, and fails with the sources and ops that it cannot place.
-SOURCE_CHECKS = {"sm70": "tools.sm70.check_sources", "HIP": "tools.hip.check_sources"}
 _PLATFORM_FILES = ("cpu.txt", "cuda.txt", "rocm.txt")
 _OUR_CODE = ("vllm/longtail", "tools", "benchmarks", "tests")
 
@@ -27,8 +28,8 @@ def findings(checkout: Checkout, tree: Path) -> dict[str, list[str]]:
     """By heading, how the patched release in `tree` differs from what we expect."""
     return {
         **{
-            f"Kernels and ops to classify for {name}": _unclassified(module, tree)
-            for name, module in SOURCE_CHECKS.items()
+            f"Kernels and ops to classify for {name}": _unclassified(language, tree)
+            for name, language in LANGUAGES.items()
         },
         "Requirements to settle": list(_requirements(checkout.staged, tree)),
         "Packages that we import and the release no longer requires": sorted(
@@ -42,31 +43,31 @@ def findings(checkout: Checkout, tree: Path) -> dict[str, list[str]]:
     }
 
 
-def _unclassified(module: str, tree: Path) -> list[str]:
-    result = subprocess.run(
-        [sys.executable, "-m", module, tree],
-        cwd=Checkout().root,
-        capture_output=True,
-        text=True,
-    )
-    if not result.returncode:
-        return []
-    return result.stderr.strip().removeprefix("error: ").splitlines() or ["it failed"]
+RELEASE_CHECKS = ReleaseChecks(findings, require_usable=require_torch_for_volta)
+
+
+def _unclassified(language: Language, tree: Path) -> list[str]:
+    try:
+        problems = check_sources(tree, exclusions.load(language), language)
+    except (BuildError, OSError, ValueError) as error:
+        return str(error).removeprefix("error: ").splitlines()
+    heading = f"{language.table} does not match upstream:"
+    return [heading, *(f"  {problem}" for problem in problems)] if problems else []
 
 
 def _requirements(pinned: Path, tree: Path) -> Iterator[str]:
     refusals = []
-    for target in TARGETS.values():
+    for recipe in RECIPES.values():
         try:
-            target.requirements(tree, DEFAULT_VERSION)
+            recipe.requirements(tree, DEFAULT_VERSION)
         except (BuildError, OSError, ValueError) as error:
             refusals += str(error).removeprefix("error: ").splitlines()
     yield from dict.fromkeys(refusals)
     before, after = _torch_requirement(pinned), _torch_requirement(tree)
     if before != after:
         yield (
-            f"{before} became {after}. Move the torch releases in tools/packaging/targets.py and "
-            "tools/packaging/libtorch.py with it."
+            f"{before} became {after}. Move the torch releases in recipes.py, hip.py "
+            "and libtorch.py of tools/packaging with it."
         )
 
 

@@ -51,7 +51,7 @@ def setup_arguments(package: Package) -> dict[str, Any]:
         **asdict(package.metadata),
         "long_description": readme.read_text("utf-8") if readme.exists() else "",
         "long_description_content_type": "text/markdown",
-        # One stand-in for all the package, which BuildPackage writes in full.
+        # One placeholder for all the package, which BuildPackage writes in full.
         "ext_modules": [Extension("vllm._C", sources=[])],
         "packages": [],
         # An editable install then puts this folder on sys.path. An import hook

@@ -4,9 +4,6 @@ from pathlib import Path
 
 from tools.base import conda
 from tools.sm70 import toolkit
-from tools.sm70.requirements import requirements
-
-__all__ = ["cmake_arguments", "cutlass_headers", "requirements"]
 
 
 def cmake_arguments() -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tools.bootstrap import pip_install
+from tools.base.pip import pip_install
 
 
 def install_builds(venv: Path, required: Sequence[str], index: str) -> None:

@@ -1,23 +1,23 @@
 """The docs' list of patches, generated from their headers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tools.base.checkout import Checkout
+from tools.base.markdown import text_table
 from tools.upstream.series import Patch
 
 PAGE = "docs/dev/patch-catalogue.md"
-_ESCAPES = str.maketrans({char: f"\\{char}" for char in "\\|<["})
 
 
 def catalogue(patches: Sequence[Patch]) -> str:
     """The patches' headers as a Markdown table."""
     rows = [(p.name, p.subject, p.remove_when, p.test) for p in patches]
-    return _table(("patch", "subject", "remove when", "test"), rows)
+    return text_table(("patch", "subject", "remove when", "test"), rows)
 
 
 def write(checkout: Checkout, patches: Sequence[Patch]) -> None:
     path = checkout.root / PAGE
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(_page(patches))
 
 
@@ -38,12 +38,5 @@ def _page(patches: Sequence[Patch]) -> bytes:
         "[the patches](patches.md).\nEach file under `patches/` also says why it "
         "exists.\n\n"
         f"## In the order applied\n\n{catalogue(patches)}\n\n"
-        f"## By upstream file\n\n{_table(('file', 'patches'), by_file)}\n"
+        f"## By upstream file\n\n{text_table(('file', 'patches'), by_file)}\n"
     ).encode(errors="surrogateescape")
-
-
-def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(
-        f"| {' | '.join(cell.translate(_ESCAPES) for cell in row)} |"
-        for row in (heading, ["---"] * len(heading), *rows)
-    )

@@ -7,7 +7,7 @@ changes only once every patch is through.
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,8 +17,6 @@ from tools.base.checkout import Archive, Checkout, Pin
 from tools.base.commands import announce
 from tools.base.errors import BuildError
 from tools.base.git import Git, GitError
-from tools.packaging import rebase_findings
-from tools.sm70.requirements import require_torch_for_volta
 from tools.upstream import history, rebase_pin, series, stage
 from tools.upstream.series import Patch
 
@@ -26,6 +24,16 @@ _PREVIOUS = "refs/tags/previous"
 _BRANCH = "rebased"
 _STATE_FILE = ".git/longtail-rebase-v1.json"
 _CONFLICT_MARKER = re.compile(r"^\+(<{7}|>{7}) ", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class ReleaseChecks:
+    """What the rest of the fork asks of a release, given its tree."""
+
+    # For the report, by heading.
+    findings: Callable[[Checkout, Path], dict[str, list[str]]]
+    # Raises if the fork cannot move to the release at all.
+    require_usable: Callable[[Path], None]
 
 
 @dataclass(frozen=True)
@@ -38,15 +46,15 @@ class _State:
     report: str
 
 
-def try_rebase(checkout: Checkout, version: str) -> str:
+def try_rebase(checkout: Checkout, version: str, checks: ReleaseChecks) -> str:
     """Return the report, and leave nothing behind but the download in the cache."""
     version = rebase_pin.parse_version(version)
     checkout.build.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="dry-run-", dir=checkout.build) as scratch:
-        return _prepare(checkout, version, Path(scratch) / "tree").report
+        return _prepare(checkout, version, Path(scratch) / "tree", checks).report
 
 
-def rebase(checkout: Checkout, version: str) -> str:
+def rebase(checkout: Checkout, version: str, checks: ReleaseChecks) -> str:
     """Start or continue the move. Raises at a conflict, with what to do about it."""
     version = rebase_pin.parse_version(version)
     if version == checkout.pin.version:
@@ -60,7 +68,7 @@ def rebase(checkout: Checkout, version: str) -> str:
                 "aside with `python -m tools.patches apply --force`."
             )
         started_before = tree.exists()
-        create_once(tree, lambda partial: _start(checkout, version, partial))
+        create_once(tree, lambda partial: _start(checkout, version, partial, checks))
         state = _read_state(tree)
         before = series.read_series(checkout.patches)
         if state.series_digest != series.digest(before):
@@ -86,13 +94,15 @@ def rebase(checkout: Checkout, version: str) -> str:
     )
 
 
-def _start(checkout: Checkout, version: str, tree: Path) -> None:
-    _prepare(checkout, version, tree)
+def _start(checkout: Checkout, version: str, tree: Path, checks: ReleaseChecks) -> None:
+    _prepare(checkout, version, tree, checks)
     with suppress(OSError, ValueError):  # the report names a file that cannot be read
-        require_torch_for_volta(tree)
+        checks.require_usable(tree)
 
 
-def _prepare(checkout: Checkout, version: str, tree: Path) -> _State:
+def _prepare(
+    checkout: Checkout, version: str, tree: Path, checks: ReleaseChecks
+) -> _State:
     """Make `tree` a repository with the new release, and the series on the old one."""
     patches = series.read_series(checkout.patches)
     pinned = stage.unpack(checkout)
@@ -104,7 +114,7 @@ def _prepare(checkout: Checkout, version: str, tree: Path) -> _State:
     git("fetch", "--no-tags", str(pinned), f"{tip}:refs/heads/{_BRANCH}")
     git("update-ref", _PREVIOUS, f"{tip}~{len(patches)}")
     announce(f"Trying the patches on vLLM {version}")
-    sections = _survey(tree, patches) | rebase_findings.findings(checkout, tree)
+    sections = _survey(tree, patches) | checks.findings(checkout, tree)
     git("reset", "--hard", history.BASE)
     title = f"vLLM {checkout.pin.version} to {version}"
     state = _State(

@@ -75,7 +75,8 @@ def parse_commit(message: str, diff: str, where: str, name: str = "") -> Patch:
     }
     if missing := [part for part, value in parts.items() if not value]:
         raise BuildError(
-            f"{where} lacks {' and '.join(missing)}. See docs/dev/patches.md for the form."
+            f"{where} lacks {' and '.join(missing)}. See docs/dev/patches.md for the "
+            "form."
         )
     _check_name(patch.name, where)
     return patch

@@ -1,4 +1,4 @@
-"""Build a whole Hygon wheel against the stand-in DTK, with a clang 17 as DTK has.
+"""Build a whole Hygon wheel against the fake DTK, with a clang 17 as DTK has.
 
 The wheel is checked and then deleted, since it would run on no card.
 """
@@ -15,17 +15,17 @@ from tools.base.cache import locked, remove
 from tools.base.checkout import Checkout
 from tools.base.commands import run
 from tools.base.errors import BuildError
+from tools.checks.hip_wheel import check_wheel
 from tools.extensions import exclusions
 from tools.extensions.language import HIP
 from tools.hip import debian, fake_dtk, toolkit
-from tools.hip.check_wheel import check_wheel
 
 _TARGET = "gfx928"
 _CLANG_17 = ("clang-17=17.0", "clang-tools=17.0", "lld=17.0", "llvm-tools=17.0")
 _BUILD = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1])"
 
 
-def install_stand_in(folder: Path) -> dict[str, str]:
+def install_fake(folder: Path) -> dict[str, str]:
     """Return the variables that make a build use it."""
     cross = toolkit.cross_toolkit(toolkit.install())
     if isinstance(cross, str):
@@ -47,17 +47,17 @@ def install_stand_in(folder: Path) -> dict[str, str]:
 
 def main() -> None:
     argparse.ArgumentParser(
-        prog="python -m tools.hip.check_dtk", description=__doc__
+        prog="python -m tools.checks.dtk_build", description=__doc__
     ).parse_args()
     checkout = Checkout()
     folder = checkout.build / "fake-dtk"
     with locked(folder), tempfile.TemporaryDirectory(dir=checkout.build) as scratch:
-        os.environ.update(install_stand_in(folder), LONGTAIL_TARGET=_TARGET)
+        os.environ.update(install_fake(folder), LONGTAIL_TARGET=_TARGET)
         os.chdir(checkout.root)
-        failure = "the build fails against the stand-in DTK. Its message is above."
+        failure = "the build fails against the fake DTK. Its message is above."
         run([sys.executable, "-c", _BUILD, scratch], failure=failure)
         (wheel,) = Path(scratch).glob("*.whl")
-        table = exclusions.load(language=HIP)
+        table = exclusions.load(HIP)
         if problems := check_wheel(wheel, table, code_for=fake_dtk.NEAREST_CHIP):
             raise BuildError(
                 "\n  ".join([f"{wheel.name} fails its checks:", *problems])

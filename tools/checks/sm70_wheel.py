@@ -13,20 +13,21 @@ from tools.base.commands import announce
 from tools.base.errors import BuildError
 from tools.binaries.elf import read_linkage
 from tools.binaries.platform_tag import platform_tag
-from tools.extensions import wheels
+from tools.checks import gpu_wheel
+from tools.checks.any_wheel import check_search_paths
+from tools.extensions import exclusions
+from tools.extensions.check_kernels import Flaw, check_kernels
+from tools.extensions.exclusions import Exclusions, unlisted
+from tools.extensions.language import SM70
 from tools.kernels.sass_check import check_library
-from tools.sm70 import exclusions, stub_driver
-from tools.sm70.check_kernels import check_kernels
-from tools.sm70.exclusions import Exclusions, unlisted
-from tools.sm70.kernel_flaws import Flaw, inspect_device_code
+from tools.sm70 import stub_driver
+from tools.sm70.kernel_flaws import inspect_device_code
 from tools.sm70.requirements import DROPPED, TORCH_BUILDS
 from tools.sm70.toolkit import Toolkit, find_toolkit
-from tools.wheel_check import check_search_paths
 
-OUR_KERNELS = wheels.OUR_KERNELS
 # The C and C++ runtimes, the driver, and what torch's CUDA 12 build loads.
 _LINKABLE = re.compile(
-    wheels.C_RUNTIMES + r"|libcuda\.so\.1|lib(cudart|cublas|cublasLt)\.so\.12"
+    gpu_wheel.C_RUNTIMES + r"|libcuda\.so\.1|lib(cudart|cublas|cublasLt)\.so\.12"
     r"|libtorch(_cpu|_cuda)?\.so"
 )
 _UNWANTED_PACKAGE = re.compile(r"flash-?infer|flash-attn|cu13|cuda13")
@@ -39,15 +40,15 @@ def check_wheel(wheel: Path, table: Exclusions, toolkit: Toolkit) -> list[str]:
         root = Path(folder)
         requirements, libraries = _unpack(wheel, root)
         problems = [
-            *wheels.check_contents(root, libraries),
+            *gpu_wheel.check_contents(root, libraries),
             *check_requirements(requirements),
             *check_tag(wheel.stem.rpartition("-")[2], libraries),
             *(problem for path in libraries for problem in check_linkage(path)),
             *check_loading(libraries, table, toolkit),
             *check_device_code(libraries, table, toolkit),
         ]
-        if root / OUR_KERNELS in libraries:
-            problems += check_library(root / OUR_KERNELS)
+        if root / gpu_wheel.OUR_KERNELS in libraries:
+            problems += check_library(root / gpu_wheel.OUR_KERNELS)
     return problems
 
 
@@ -80,7 +81,7 @@ def check_linkage(library: Path) -> Iterator[str]:
         if not _LINKABLE.fullmatch(needed):
             yield f"{library.name} links {needed}, which a CUDA 12 torch does not bring"
     yield from check_search_paths([library])
-    yield from wheels.check_stable_abi(library, linkage)
+    yield from gpu_wheel.check_stable_abi(library, linkage)
 
 
 def check_loading(
@@ -109,24 +110,24 @@ def check_device_code(
     for library in libraries:
         code = inspect_device_code(library, toolkit.cuobjdump)
         flaws |= code.flaws
-        yield from wheels.check_architectures(library, code, "sm_70")
+        yield from gpu_wheel.check_architectures(library, code, "sm_70")
     yield from check_kernels(flaws, table)
 
 
 def _unpack(wheel: Path, root: Path) -> tuple[list[str], list[Path]]:
     """Return the wheel's requirements and its libraries, extracted under `root`."""
     remedy = "Build one with `make wheel TARGET=sm70`."
-    fields, libraries = wheels.unpack(wheel, root, remedy)
+    fields, libraries = gpu_wheel.unpack(wheel, root, remedy)
     if not fields.get("Version", "").endswith(".sm70"):
         raise BuildError(f"{wheel} is not an sm70 wheel. {remedy}")
     return fields.get_all("Requires-Dist", []), libraries
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.sm70.check_wheel")
+    parser = argparse.ArgumentParser(prog="python -m tools.checks.sm70_wheel")
     parser.add_argument("wheel", type=Path)
     wheel = parser.parse_args().wheel
-    if problems := check_wheel(wheel, exclusions.load(), find_toolkit()):
+    if problems := check_wheel(wheel, exclusions.load(SM70), find_toolkit()):
         raise BuildError("\n  ".join([f"{wheel} fails its checks:", *problems]))
     print(f"{wheel.name} passes. Nothing was run on a card.")
 

@@ -9,22 +9,24 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tools.base import hardware
 from tools.base.commands import announce
 from tools.base.errors import BuildError
 from tools.binaries.amdgcn import named_targets
 from tools.binaries.elf import read_linkage
-from tools.extensions import exclusions, wheels
+from tools.checks import gpu_wheel
+from tools.extensions import exclusions
 from tools.extensions.check_kernels import Flaw, check_kernels
 from tools.extensions.exclusions import Exclusions
 from tools.extensions.language import HIP
 from tools.hip.kernel_flaws import inspect_device_code
 from tools.hip.requirements import DROPPED
-from tools.hip.toolkit import DTK, DTK_TARGETS, ROCM_TARGETS, find_toolkit
+from tools.hip.toolkit import DTK, find_toolkit
 from tools.packaging.metadata import COMPILE_CHECK
 
 _VENDORS_OWN = re.compile(r"torch(audio|vision)?|.*(triton|aiter|flash-attn|amdsmi).*")
 _HIP_RUNTIMES = r"lib(amdhip64|galaxyhip)\.so(\.\d+)?"  # ROCm's and DTK's
-_LINKABLE = rf"{wheels.C_RUNTIMES}|{_HIP_RUNTIMES}|libtorch_(cpu|hip)\.so"
+_LINKABLE = rf"{gpu_wheel.C_RUNTIMES}|{_HIP_RUNTIMES}|libtorch_(cpu|hip)\.so"
 # The table was written from this chip's code. Another may lack some of its flaws.
 _REFERENCE_CHIP = "gfx906"
 
@@ -32,15 +34,18 @@ _REFERENCE_CHIP = "gfx906"
 def check_wheel(wheel: Path, table: Exclusions, code_for: str = "") -> list[str]:
     """Return everything that is wrong with `wheel`.
 
-    `code_for` is the chip that the stand-in DTK took in place of the wheel's own.
+    `code_for` is the chip that the fake DTK took in place of the wheel's own.
     """
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        fields, libraries = wheels.unpack(wheel, root, "Build one with `make wheel`.")
-        parts = fields.get("Version", "").partition("+")[2].split(".")
-        chip = next((p for p in parts if p in (*ROCM_TARGETS, *DTK_TARGETS)), None)
-        if chip is None:
+        fields, libraries = gpu_wheel.unpack(
+            wheel, root, "Build one with `make wheel`."
+        )
+        version = fields.get("Version", "")
+        target = hardware.table.target_of(version)
+        if not (target and target.toolkit.is_hip):
             raise BuildError(f"{wheel} is not a wheel for an AMD or Hygon chip.")
+        (chip,) = target.architectures
         toolkit = find_toolkit([chip])
         if toolkit.kind == DTK and not code_for:
             announce(
@@ -51,9 +56,9 @@ def check_wheel(wheel: Path, table: Exclusions, code_for: str = "") -> list[str]
             objdump = toolkit.tool("llvm-objdump")
             device_code = check_device_code(libraries, code_for or chip, table, objdump)
         return [
-            *wheels.check_contents(root, libraries),
+            *gpu_wheel.check_contents(root, libraries),
             *check_requirements(fields.get_all("Requires-Dist", [])),
-            *check_linkage(libraries, COMPILE_CHECK in parts),
+            *check_linkage(libraries, version.endswith(COMPILE_CHECK)),
             *device_code,
         ]
 
@@ -75,11 +80,11 @@ def check_linkage(libraries: Iterable[Path], is_compile_check: bool) -> Iterator
         for needed in linkage.needed:
             if not re.fullmatch(linkable, needed):
                 yield f"{library.name} links {needed}, which the vendor's torch lacks"
-        yield from wheels.check_stable_abi(library, linkage)
+        yield from gpu_wheel.check_stable_abi(library, linkage)
 
 
 def check_targets(libraries: Sequence[Path], chip: str) -> Iterator[str]:
-    for library in filter(wheels.needs_kernels, libraries):
+    for library in filter(gpu_wheel.needs_kernels, libraries):
         if (found := named_targets(library)) != {chip}:
             names = ", ".join(sorted(found)) or "no chip"
             yield f"{library.name} holds code for {names}, not {chip} alone"
@@ -92,15 +97,15 @@ def check_device_code(
     for library in libraries:
         code = inspect_device_code(library, objdump)
         flaws |= code.flaws
-        yield from wheels.check_architectures(library, code, chip)
+        yield from gpu_wheel.check_architectures(library, code, chip)
     yield from check_kernels(flaws, table, report_idle=chip == _REFERENCE_CHIP)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.hip.check_wheel")
+    parser = argparse.ArgumentParser(prog="python -m tools.checks.hip_wheel")
     parser.add_argument("wheel", type=Path)
     wheel = parser.parse_args().wheel
-    if problems := check_wheel(wheel, exclusions.load(language=HIP)):
+    if problems := check_wheel(wheel, exclusions.load(HIP)):
         raise BuildError("\n  ".join([f"{wheel} fails its checks:", *problems]))
     print(f"{wheel.name} passes. Nothing was loaded, or run on a card.")
 

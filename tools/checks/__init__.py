@@ -1,0 +1,1 @@
+"""Checks of built wheels, which need no card."""
