@@ -14,8 +14,8 @@ from tools.base.errors import BuildError
 from tools.base.git import Git
 from tools.packaging import rebase_findings
 from tools.patches import check
-from tools.upstream.fetch import fetch_wheel
 from tools.upstream import rebase as rebasing
+from tools.upstream.fetch import fetch_wheel
 from tools.upstream.series import listed_names
 from tools.upstream.stage import export, stage
 
@@ -114,9 +114,6 @@ def test_patch_that_upstream_took_is_dropped(checkout, release):
     report = rebase(checkout, "1.3.0")
     assert section(report, "No longer needed") == ["b/twenty.patch"]
     assert listed_names(checkout.patches) == ["a/five.patch", "c/thirty.patch"]
-
-rebase = partial(rebasing.rebase, checks=rebase_findings.RELEASE_CHECKS)
-try_rebase = partial(rebasing.try_rebase, checks=rebase_findings.RELEASE_CHECKS)
     assert check(checkout).startswith("Patches: 2.")
 
 
