@@ -15,6 +15,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +23,7 @@ import torch
 from tabulate import tabulate
 
 from vllm import LLM, SamplingParams
-from vllm.longtail.guard.logits.sampling import CheckedSampler
+from vllm.longtail.guard.logits.sampling import LogitsCheck
 from vllm.platforms import current_platform
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -63,7 +64,7 @@ def guard_seconds(core: Any, batch_size: int) -> list[float]:
     logits = torch.randn(shape, device=runner.device).to(runner.model_config.dtype)
     starts = torch.arange(batch_size + 1, dtype=torch.int32, device=runner.device)
     batch = SimpleNamespace(cu_num_logits=starts, num_reqs=batch_size)
-    check = CheckedSampler(lambda *_: SimpleNamespace(), is_sharded=False)
+    check = partial(LogitsCheck(is_on=True).sample, lambda *_: SimpleNamespace())
 
     # Each request takes a new block once in `block_size` steps.
     blocks_per_step = batch_size / runner.cache_config.block_size

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from vllm.longtail.platform.chips import CHIPS
+from vllm.longtail.hardware.table import CHIPS
 
 # The platform's capability is not among these: ours answers as an older NVIDIA card.
 _NAMES = re.compile(

@@ -1,23 +1,22 @@
 """What the engine makes of the card and its flags. No checkpoint here has weights."""
 
 import os
-from functools import partial
 from unittest import mock
 
 import pytest
 
+from tests.rehearsal.test_import_guards import import_as_a_trainer_would, rotate
 from tests.rehearsal.test_settings import DEEPSEEK, settle
 from tools.rehearsal.families import GEMMA3, QWEN3, QWEN3_5
 from tools.rehearsal.machine import Cards
 
 
 @pytest.fixture
-def on(request):
+def on(mi50, k100_ai):
+    machines = {"mi50": mi50, "k100_ai": k100_ai}
+
     def run(machine, function, *arguments, cards=None, **keywords):
-        call = partial(function, *arguments, **keywords)
-        record = request.getfixturevalue(machine).run(call, cards=cards)
-        print(record.log, *record.problems, sep="\n")
-        return record
+        return machines[machine].run(function, *arguments, cards=cards, **keywords)
 
     return run
 
@@ -98,6 +97,13 @@ def test_what_is_chosen(on, machine, family, flags, expected):
 )
 def test_what_is_refused(on, machine, family, flags, remedy):
     assert remedy in on(machine, settle, family, **flags).error
+
+
+def test_the_vendors_flash_attn_is_left_to_others(k100_ai):
+    assert k100_ai.run(import_as_a_trainer_would).problems == []
+    assert k100_ai.run(rotate).problems == []
+    record = k100_ai.run(import_as_a_trainer_would, "flash_attn")
+    assert record.problems == ["flash_attn was imported"]
 
 
 def start_worker_on(architecture):

@@ -7,7 +7,7 @@ import torch
 from tests.guard.poisoned import HEALTHY, POISON
 from tools.rehearsal.mock import graphs, interpreter
 from vllm import LLM, SamplingParams
-from vllm.longtail.guard.logits.sampling import CheckedSampler, blank_unusable_rows
+from vllm.longtail.guard.logits.sampling import LogitsCheck, blank_unusable_rows
 
 # With one token allowed, and repeated in the prompt, an n-gram always matches.
 DRAFTED = [*HEALTHY[:8], 9, 9, 9, 9]
@@ -30,7 +30,8 @@ def check_while_waiting_is_forbidden():
     sampled = SimpleNamespace(num_sampled=starts.new_ones(2))
     graph = graphs.CUDAGraph()
     with graphs.graph(graph):
-        output = CheckedSampler(lambda *_: sampled, is_sharded=True)(logits, batch)
+        check = LogitsCheck(is_on=True, is_sharded=True)
+        output = check.sample(lambda *_: sampled, logits, batch)
     graph.replay()
     return output.num_nans.tolist()
 

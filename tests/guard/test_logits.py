@@ -9,7 +9,7 @@ import torch
 from tests.support.models import save_tiny_qwen3
 from vllm import EngineArgs, SamplingParams
 from vllm.longtail.guard.logits.failures import explanation
-from vllm.longtail.guard.logits.sampling import CheckedSampler, ask_for_zeroed_blocks
+from vllm.longtail.guard.logits.sampling import LogitsCheck, ask_for_zeroed_blocks
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -39,7 +39,8 @@ class Greedy:
 def verdicts(logits, row_starts, accepted, is_sharded=False):
     starts = torch.tensor(row_starts, dtype=torch.int32)
     batch = SimpleNamespace(cu_num_logits=starts, num_reqs=len(accepted))
-    output = CheckedSampler(Greedy(accepted), is_sharded)(logits, batch)
+    check = LogitsCheck(is_on=True, is_sharded=is_sharded)
+    output = check.sample(Greedy(accepted), logits, batch)
     return [count > 0 for count in output.num_nans.tolist()]
 
 
@@ -69,14 +70,6 @@ def test_a_drafts_row_counts_once_it_is_sampled_from(accepted, fails):
     assert verdicts(logits.clone(), *arguments) == [False, fails, False]
     by_row = verdicts(logits, *arguments, is_sharded=True)
     assert by_row == [False, False, fails, False, False, False]
-
-
-def test_a_checked_sampler_still_passes_for_upstreams():
-    sampler = Greedy([1])
-    checked = CheckedSampler(sampler, is_sharded=False)
-    checked.setting = 3
-    assert isinstance(checked, Greedy)
-    assert checked.setting == sampler.setting == 3
 
 
 def test_the_remedy_fits_the_request():

@@ -12,8 +12,8 @@ import torch
 
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.longtail.logits_processors import cpu
 from vllm.longtail.logits_processors.adapter import prefetch_tokens
-from vllm.longtail.logits_processors.cpu import add_cpu_processors
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 from vllm.v1.sample.logits_processor.interface import LogitsProcessor
 from vllm.v1.worker.cpu.input_batch import InputBatch, InputBuffers
@@ -74,11 +74,8 @@ def new_runner(processors, speculative_config=None, length=8):
     )
     states = CPURequestState(4, length, length, VOCABULARY, CPU)
     sampler = CPUSampler(config, 4, VOCABULARY, CPU, states, "processed_logits")
-    runner = SimpleNamespace(
-        vllm_config=config, req_states=states, sampler=sampler, is_pooling_model=False
-    )
-    add_cpu_processors(runner)
-    return runner
+    sampler.logits_processors += cpu.build(config, states, is_pooling_model=False)
+    return SimpleNamespace(req_states=states, sampler=sampler)
 
 
 def banned(runner, *all_params):
@@ -87,6 +84,7 @@ def banned(runner, *all_params):
     for name, params in enumerate(all_params):
         states.add_request(name, 2, [1, 2, 3], 0, 4)
         runner.sampler.add_request(states.req_id_to_index[name], params)
+        cpu.apply_staged_writes(runner.sampler)
     slots = torch.tensor(list(states.req_id_to_index.values()))
     batch = InputBatch.make_dummy(count, 3 * count, InputBuffers(4, 12, CPU))
     mappings = {"idx_mapping": slots, "expanded_idx_mapping": slots}

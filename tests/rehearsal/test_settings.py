@@ -119,6 +119,7 @@ def choose_pipeline_transport():
     from vllm.distributed import parallel_state, pp_transport
     from vllm.distributed.pp_transport import copy_engine
 
+    settle(QWEN3, pipeline_parallel_size=2)
     parallel_state.get_pp_group = lambda: mock.Mock(world_size=2)
     pp_transport.intermediate_tensor_specs = mock.Mock()
     pp_transport.NcclTransport = lambda *_: mock.Mock(kind="nccl")

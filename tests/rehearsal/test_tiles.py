@@ -36,8 +36,10 @@ def compile_gated_delta():
     import torch
 
     from tools.rehearsal.mock import interpreter
+    from vllm.platforms import current_platform
     from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
 
+    current_platform.register_triton_kernel_overrides()  # as each worker does
     # The heads of Qwen3.5-27B.
     with interpreter.paused():
         chunk_gated_delta_rule(

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 _WHICH = (
-    "import shutil, sys; sys.executable = sys.argv[1]; import vllm; "
-    "print(shutil.which('gcc'))"
+    "import shutil, sys; sys.executable = sys.argv[1]; "
+    "from vllm.platforms import current_platform; print(shutil.which('gcc'))"
 )
 
 

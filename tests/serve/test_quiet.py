@@ -1,4 +1,4 @@
-"""Upstream's own code is run, so a release that rewords these lines is noticed."""
+"""Two of upstream's warnings stay, but only where they mean something."""
 
 import logging
 import sys
@@ -39,8 +39,8 @@ def test_torchcodec_is_mentioned_only_if_broken(
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.setattr(sys, "meta_path", [PathFinder])
-    monkeypatch.setattr(
-        import_utils, "_has_module", import_utils._has_module.__wrapped__
-    )
+    for cached in ("_has_module", "_has_module_spec"):
+        uncached = getattr(import_utils, cached).__wrapped__
+        monkeypatch.setattr(import_utils, cached, uncached)
     assert not import_utils.has_torchcodec_image_decoding()
     assert len(warnings) == count

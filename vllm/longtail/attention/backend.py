@@ -4,15 +4,13 @@ from typing import ClassVar
 
 import torch
 
-from vllm.longtail import kernels
 from vllm.longtail.attention.impl import (
     FLOAT8_CACHES,
     GcnAttentionImpl,
     VoltaAttentionImpl,
 )
-from vllm.longtail.attention.metadata import VoltaMetadataBuilder
-from vllm.longtail.platform.chips import wheel_chip
-from vllm.platforms import current_platform
+from vllm.longtail.attention.metadata import KernelMetadataBuilder
+from vllm.longtail.common.device import wheel_kernel_families
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
@@ -20,22 +18,18 @@ _HEAD_SIZES = range(8, 256 + 1, 8)
 _BLOCK_SIZE_STEP = 16
 
 
-class VoltaAttentionBackend(AttentionBackend):
+class KernelAttentionBackend(AttentionBackend):
+    """What our kernels can do in every kernel family."""
+
+    # Why a wheel without that family cannot serve.
+    missing_kernels: ClassVar[str]
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", *FLOAT8_CACHES]
     forward_includes_kv_cache_update = False
 
     @staticmethod
-    def get_name() -> str:
-        return "VOLTA"
-
-    @staticmethod
-    def get_impl_cls() -> type[VoltaAttentionImpl]:
-        return VoltaAttentionImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[VoltaMetadataBuilder]:
-        return VoltaMetadataBuilder
+    def get_builder_cls() -> type[KernelMetadataBuilder]:
+        return KernelMetadataBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[object]:
@@ -44,11 +38,6 @@ class VoltaAttentionBackend(AttentionBackend):
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return list(_HEAD_SIZES)
-
-    @classmethod
-    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
-        # Later cards only emulate mma.m8n8k4, and have better backends.
-        return capability.major == 7 and capability.minor < 5
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
@@ -74,8 +63,8 @@ class VoltaAttentionBackend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: object
     ) -> str | None:
-        if reason := cls.missing_kernels():
-            return reason
+        if cls.get_impl_cls().kernel_family not in wheel_kernel_families():
+            return cls.missing_kernels
         # The kernels compute in fp16. Only a narrow cache says that this is wanted.
         if dtype == torch.float32 and kv_cache_dtype in (None, "auto"):
             return "float32 needs --kv-cache-dtype float16"
@@ -83,18 +72,28 @@ class VoltaAttentionBackend(AttentionBackend):
             return "it computes in float16, so pass --dtype float16"
         return None
 
+
+class VoltaAttentionBackend(KernelAttentionBackend):
+    missing_kernels = "this wheel has no Volta kernels; install the sm70 wheel"
+
     @staticmethod
-    def missing_kernels() -> str | None:
-        if kernels.LIBRARY.exists() and not wheel_chip():
-            return None
-        return "this wheel has no Volta kernels; install the sm70 wheel"
+    def get_name() -> str:
+        return "VOLTA"
+
+    @staticmethod
+    def get_impl_cls() -> type[VoltaAttentionImpl]:
+        return VoltaAttentionImpl
+
+    @classmethod
+    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
+        # Later cards only emulate mma.m8n8k4, and have better backends.
+        return capability.major == 7 and capability.minor < 5
 
 
-class GcnAttentionBackend(VoltaAttentionBackend):
-    """The same ops, compiled for the chips of platform/chips.py."""
-
+class GcnAttentionBackend(KernelAttentionBackend):
+    missing_kernels = "this wheel has no GCN kernels, which are for AMD and Hygon cards"
     supported_dtypes: ClassVar[list[torch.dtype]] = [
-        *VoltaAttentionBackend.supported_dtypes,
+        *KernelAttentionBackend.supported_dtypes,
         torch.bfloat16,
     ]
 
@@ -103,15 +102,5 @@ class GcnAttentionBackend(VoltaAttentionBackend):
         return "GCN"
 
     @staticmethod
-    def get_impl_cls() -> type[VoltaAttentionImpl]:
+    def get_impl_cls() -> type[GcnAttentionImpl]:
         return GcnAttentionImpl
-
-    @classmethod
-    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
-        return True  # the wheel decides
-
-    @staticmethod
-    def missing_kernels() -> str | None:
-        if wheel_chip() or current_platform.is_cpu():
-            return None
-        return "this wheel has no GCN kernels, which are for AMD and Hygon cards"

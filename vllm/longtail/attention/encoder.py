@@ -5,20 +5,12 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.longtail import kernels
 from vllm.longtail.attention.selection import OUR_BACKENDS, default_backend
-from vllm.longtail.platform.volta import is_volta
-from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.ops.vit_attn_wrappers import vit_torch_sdpa_wrapper
 
 # The op takes the longest sequence only as a hint of which kernels to launch. A
 # constant launches them all, and needs neither a device sync nor a recompile.
 _ANY_LENGTH = 2**30
-
-
-def chooses_volta(
-    head_size: int, dtype: torch.dtype, requested: AttentionBackendEnum | None
-) -> bool:
-    return our_backend(head_size, dtype, requested) == AttentionBackendEnum.VOLTA
 
 
 def our_backend(
@@ -31,14 +23,12 @@ def our_backend(
     backend = choice.get_class()
     config = get_current_vllm_config_or_none()
     cache_dtype = config.cache_config.cache_dtype if config else None
-    if choice.name == "VOLTA" and not (is_volta() or current_platform.is_cpu()):
-        reason = "the card is not a Volta"
-    elif not (backend.supports_dtype(dtype) and backend.supports_head_size(head_size)):
+    if not (backend.supports_dtype(dtype) and backend.supports_head_size(head_size)):
         reason = "it needs --dtype float16 and a head size that is a multiple of 8"
     else:
         reason = backend.supports_combination(head_size, dtype, cache_dtype)
     if reason is None:
-        kernels.load(backend.get_impl_cls().family)
+        kernels.load(backend.get_impl_cls().kernel_family)
         return choice
     if requested:
         raise ValueError(
@@ -49,7 +39,7 @@ def our_backend(
     return None
 
 
-def volta_encoder_attention(
+def encoder_attention(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -57,7 +47,7 @@ def volta_encoder_attention(
     cu_seqlens: torch.Tensor | None,
     enable_gqa: bool,
 ) -> torch.Tensor:
-    """Stands in for upstream's SDPA wrapper: [batch, token, head, dim] in and out."""
+    """Called like upstream's SDPA wrapper: [batch, token, head, dim] in and out."""
     batch, tokens = q.shape[:2]
     if k.shape[1] != tokens:  # a pooling head, with a few queries of its own
         return vit_torch_sdpa_wrapper(q, k, v, scale, cu_seqlens, enable_gqa)

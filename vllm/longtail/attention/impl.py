@@ -1,9 +1,11 @@
 """One attention layer's calls to our ops."""
 
+from typing import ClassVar
+
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.attention.metadata import VoltaMetadata
+from vllm.longtail.attention.metadata import KernelMetadata
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 # vLLM allocates these caches as bytes.
@@ -15,8 +17,8 @@ FLOAT8_CACHES = {
 _UNCACHED_TYPES = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
-class VoltaAttentionImpl(AttentionImpl):
-    family = "volta"  # of kernels, whose ops are the same in each
+class KernelAttentionImpl(AttentionImpl):
+    kernel_family: ClassVar[str]  # the ops are the same in each
 
     def __init__(
         self,
@@ -32,7 +34,7 @@ class VoltaAttentionImpl(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        kernels.load(self.family)
+        kernels.load(self.kernel_family)
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
@@ -57,7 +59,7 @@ class VoltaAttentionImpl(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: VoltaMetadata | None,
+        attn_metadata: KernelMetadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -129,5 +131,9 @@ class VoltaAttentionImpl(AttentionImpl):
         return kv_cache.view(float8) if float8 else kv_cache
 
 
-class GcnAttentionImpl(VoltaAttentionImpl):
-    family = "gcn"
+class VoltaAttentionImpl(KernelAttentionImpl):
+    kernel_family = "volta"
+
+
+class GcnAttentionImpl(KernelAttentionImpl):
+    kernel_family = "gcn"

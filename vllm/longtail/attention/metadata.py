@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 
 @dataclass
-class VoltaMetadata:
+class KernelMetadata:
     # The fields have upstream's names, since its wrappers read and replace them.
     num_actual_tokens: int
     max_query_len: int
@@ -29,7 +29,7 @@ class VoltaMetadata:
     mm_prefix_query_range_tensor: torch.Tensor | None
 
 
-class VoltaMetadataBuilder(AttentionMetadataBuilder):
+class KernelMetadataBuilder(AttentionMetadataBuilder):
     # The kernels read every length from the runner's own buffers, so a graph replays
     # for any batch, and a draft step has nothing to refresh.
     _cudagraph_support = AttentionCGSupport.ALWAYS
@@ -50,14 +50,14 @@ class VoltaMetadataBuilder(AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> VoltaMetadata:
+    ) -> KernelMetadata:
         batch = common_attn_metadata
         if isinstance(batch.causal, torch.Tensor):
             raise NotImplementedError(
                 "this attention backend cannot mix causal and non-causal requests in a "
                 "batch, as this model does. Pass --attention-backend TRITON_ATTN."
             )
-        return VoltaMetadata(
+        return KernelMetadata(
             num_actual_tokens=batch.num_actual_tokens,
             max_query_len=batch.max_query_len,
             max_seq_len=batch.max_seq_len,
@@ -69,7 +69,7 @@ class VoltaMetadataBuilder(AttentionMetadataBuilder):
             mm_prefix_query_range_tensor=self._refresh_spans(batch),
         )
 
-    def update_draft_decode_metadata(self, metadata: VoltaMetadata) -> None:
+    def update_draft_decode_metadata(self, metadata: KernelMetadata) -> None:
         pass
 
     def _refresh_spans(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:

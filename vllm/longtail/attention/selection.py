@@ -2,24 +2,49 @@
 
 from typing import TYPE_CHECKING
 
-from vllm.longtail.platform.chips import Chip, wheel_chip
-from vllm.longtail.platform.volta import is_volta
+import torch
+
+from vllm import envs
+from vllm.longtail.common.device import current_chip
+from vllm.longtail.hardware.table import Chip
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-OUR_BACKENDS = (AttentionBackendEnum.VOLTA, AttentionBackendEnum.GCN)
+_BY_KERNEL_FAMILY = {
+    "volta": AttentionBackendEnum.VOLTA,
+    "gcn": AttentionBackendEnum.GCN,
+}
+OUR_BACKENDS = tuple(_BY_KERNEL_FAMILY.values())
 
 _V100 = DeviceCapability(7, 0)
 
 
 def default_backend() -> AttentionBackendEnum | None:
     """The backend of ours that this card takes unasked, if any."""
-    if chip := wheel_chip():
-        return None if chip.has_matrix_cores else AttentionBackendEnum.GCN
-    return AttentionBackendEnum.VOLTA if is_volta() else None
+    chip = current_chip()
+    if chip is None or chip.kernel_family is None or chip.triton_uses_matrix_cores:
+        return None
+    return _BY_KERNEL_FAMILY[chip.kernel_family]
+
+
+def takes_float16_cache(config: "VllmConfig") -> bool:
+    """Whether the model is in fp32 and goes to our kernels, which cast to fp16."""
+    model = config.model_config
+    if model.dtype != torch.float32:
+        return False
+    backend = config.attention_config.backend
+    if backend is not None or (default := default_backend()) is None:
+        return backend in OUR_BACKENDS
+    kernels = default.get_class()
+    return (
+        kernels.supports_head_size(model.get_head_size())
+        and kernels.supports_block_size(config.cache_config.block_size)
+        and not envs.VLLM_BATCH_INVARIANT
+    )
 
 
 def gcn_priorities(
@@ -30,7 +55,7 @@ def gcn_priorities(
     ours, triton = AttentionBackendEnum.GCN, AttentionBackendEnum.TRITON_ATTN
     if str(kv_cache_dtype).startswith("fp8"):
         return [ours]  # Triton's would multiply in FP8
-    return [triton, ours] if chip.has_matrix_cores else [ours, triton]
+    return [triton, ours] if chip.triton_uses_matrix_cores else [ours, triton]
 
 
 def volta_priorities(use_mla: bool) -> list[AttentionBackendEnum]:
@@ -42,10 +67,6 @@ def volta_priorities(use_mla: bool) -> list[AttentionBackendEnum]:
         AttentionBackendEnum.TRITON_ATTN,
         AttentionBackendEnum.FLEX_ATTENTION,
     ]
-
-
-def volta_on_host_executor(config: "AttentionSelectorConfig") -> str:
-    return on_host_executor(AttentionBackendEnum.VOLTA, config)
 
 
 def on_host_executor(

@@ -10,7 +10,11 @@ def current_chip() -> Chip | None:
     if current_platform.is_cuda():
         capability = current_platform.get_device_capability()
         return CHIPS.get(f"sm{capability.to_int()}") if capability else None
-    # A HIP wheel is for one chip, and its platform refuses a card with another.
+    return hip_wheel_chip()
+
+
+def hip_wheel_chip() -> Chip | None:
+    """A HIP wheel is for one chip, and its platform refuses a card with another."""
     target = installed_target()
     return target.chips[0] if target and target.toolkit.is_hip else None
 

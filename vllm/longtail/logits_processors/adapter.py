@@ -132,9 +132,8 @@ def prefetch_tokens(runner: Any, finished: Iterable[str] = ()) -> None:
     processors run.
     """
     sampler = getattr(runner, "sampler", None)
-    for each in getattr(sampler, "logits_processors", ()):
-        # The cpu wheel's sampler has it in a wrapper.
-        if isinstance(adapter := getattr(each, "unstaged", each), Adapter):
+    for adapter in getattr(sampler, "logits_processors", ()):
+        if isinstance(adapter, Adapter):
             adapter.request_ids = runner.req_states.index_to_req_id
             adapter.finish(finished)
             adapter.feed.start_copy()

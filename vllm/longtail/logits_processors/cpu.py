@@ -1,48 +1,56 @@
 """Give the cpu wheel's sampler the custom processors that a card's would have."""
 
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
-from vllm.platforms import current_platform
-from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor import (
-    LogitsContext,
     LogitsProcessor,
+    LogitsProcRequestState,
     build_custom_logits_processors,
 )
 
-_TABLES = ("all_token_ids", "prompt_len", "prefill_len", "total_len")
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.cpu.sampler import CPUSampler
+    from vllm.v1.worker.cpu.states import CPURequestState
 
 
-class _Unstaged:
-    """The cpu runner writes its tables at once, and never asks for staged writes."""
+@dataclass(frozen=True)
+class HostTable:
+    """A card's runner keeps each table on both sides. Here they are one tensor."""
 
-    def __init__(self, processor: LogitsProcessor) -> None:
-        self.unstaged = processor
+    cpu: torch.Tensor
 
-    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
-        applies = self.unstaged.add_request(req_idx, sampling_params)
-        self.unstaged.apply_staged_writes()
-        return applies
+    @property
+    def gpu(self) -> torch.Tensor:
+        return self.cpu
 
-    def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
-        return self.unstaged.apply(logits, ctx)
+    @property
+    def np(self) -> np.ndarray:
+        return self.cpu.numpy()
 
 
-def add_cpu_processors(runner: Any) -> None:
-    if not current_platform.uses_standalone_cpu_model_runner():
-        return
-    # Where a card's runner keeps a table on both sides, this one has a single tensor.
-    states = SimpleNamespace(**vars(runner.req_states))
-    for name in _TABLES:
-        table = getattr(states, name)
-        setattr(states, name, SimpleNamespace(gpu=table, cpu=table, np=table.numpy()))
-    config = runner.vllm_config
-    names = config.model_config.logits_processors or ()
-    processors = build_custom_logits_processors(
-        config, states, runner.is_pooling_model, names
+def build(
+    config: "VllmConfig", requests: "CPURequestState", is_pooling_model: bool
+) -> list[LogitsProcessor]:
+    states = LogitsProcRequestState(
+        device=requests.device,
+        max_num_reqs=requests.max_num_reqs,
+        vocab_size=requests.vocab_size,
+        all_token_ids=HostTable(requests.all_token_ids),
+        prompt_len=HostTable(requests.prompt_len),
+        prefill_len=HostTable(requests.prefill_len),
+        total_len=HostTable(requests.total_len),
     )
-    if runner.sampler is not None:
-        runner.sampler.logits_processors.extend(map(_Unstaged, processors))
+    names = config.model_config.logits_processors or ()
+    return build_custom_logits_processors(config, states, is_pooling_model, names)
+
+
+def apply_staged_writes(sampler: "CPUSampler") -> None:
+    """The sampler's own processors write at once, so it never asks for this."""
+    for processor in sampler.logits_processors:
+        if isinstance(processor, LogitsProcessor):
+            processor.apply_staged_writes()

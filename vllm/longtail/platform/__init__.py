@@ -1,1 +1,1 @@
-"""What differs from one kind of hardware to the next."""
+"""Our subclasses of upstream's platforms: one each for Volta, GCN and the CPU."""

@@ -1,11 +1,10 @@
-"""Upstream's ROCm platform, held to what the chips of chips.py can do.
+"""Upstream's ROCm platform, held to what AMD's older chips and Hygon's can do.
 
 tests/gcn/audit.toml lists what upstream assumes of a "gfx9" chip, and the answers.
 """
 
 import importlib
 import os
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,9 +13,12 @@ from packaging.version import Version
 from vllm.logger import init_logger
 from vllm.longtail import kernels
 from vllm.longtail.attention.selection import gcn_priorities
+from vllm.longtail.common.device import hip_wheel_chip
+from vllm.longtail.common.models import has_gated_delta
 from vllm.longtail.doctor.startup import explain_import
+from vllm.longtail.hardware.table import CHIPS, Chip
 from vllm.longtail.platform import limits
-from vllm.longtail.platform.chips import CHIPS, Chip, wheel_chip
+from vllm.longtail.platform.gcn_detection import amdsmi_lists_only
 from vllm.platforms.interface import DeviceCapability
 from vllm.platforms.rocm import RocmPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -38,13 +40,13 @@ _BUFFER_OPS = "AMDGCN_USE_BUFFER_OPS"
 
 
 def _chip() -> Chip:
-    chip = wheel_chip()
-    assert chip, "gcn_detection.py chooses this platform only in a HIP wheel"
+    chip = hip_wheel_chip()
+    assert chip, "selection.py chooses this platform only in a HIP wheel"
     return chip
 
 
-def _has_amdsmi() -> bool:
-    return sys.modules.get("amdsmi") is not None
+def _trusts_amdsmi() -> bool:
+    return amdsmi_lists_only(_chip())
 
 
 def _properties(device_id: int) -> Any:
@@ -56,7 +58,7 @@ def _avoid_fault_of_older_triton(config: "VllmConfig") -> None:
     buffer instructions. The attention layers of Qwen3.5 have one."""
     from vllm.triton_utils import triton
 
-    if limits.has_gated_delta(config) and Version(triton.__version__).release < (3, 8):
+    if has_gated_delta(config) and Version(triton.__version__).release < (3, 8):
         os.environ.setdefault(_BUFFER_OPS, "0")
 
 
@@ -76,32 +78,39 @@ class GcnPlatform(RocmPlatform):
 
     @classmethod
     def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:
-        return DeviceCapability(*_chip().capability)
+        """That of the NVIDIA card with the same number formats.
+
+        HIP reports 9.x for all these chips. Upstream compares the figure with NVIDIA's
+        in some hundred places, where 9.x promises bf16, FP8 and Hopper's kernels.
+        """
+        return DeviceCapability(8 if _chip().has_bfloat16 else 7, 0)
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        name = super().get_device_name if _has_amdsmi() else torch.cuda.get_device_name
+        name = (
+            super().get_device_name if _trusts_amdsmi() else torch.cuda.get_device_name
+        )
         return name(device_id) or _chip().cards
 
     @classmethod
     def get_device_uuid(cls, device_id: int = 0) -> str:
-        if _has_amdsmi():
+        if _trusts_amdsmi():
             return super().get_device_uuid(device_id)
         return str(_properties(device_id).uuid)
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        if _has_amdsmi():
+        if _trusts_amdsmi():
             return super().get_device_total_memory(device_id)
         return _properties(device_id).total_memory
 
     @classmethod
     def get_all_device_numa_nodes(cls) -> list[int] | None:
-        return super().get_all_device_numa_nodes() if _has_amdsmi() else None
+        return super().get_all_device_numa_nodes() if _trusts_amdsmi() else None
 
     @classmethod
     def is_fully_connected(cls, physical_device_ids: list[int]) -> bool:
-        return _has_amdsmi() and super().is_fully_connected(physical_device_ids)
+        return _trusts_amdsmi() and super().is_fully_connected(physical_device_ids)
 
     @classmethod
     def use_custom_allreduce(cls) -> bool:
@@ -150,12 +159,14 @@ class GcnPlatform(RocmPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        chip = _chip()
+        card = limits.Card(
+            kind=chip.name,
+            has_bfloat16=chip.has_bfloat16,
+            other_backends=_OTHER_BACKENDS,
+        )
+        limits.check(vllm_config, card, cls.get_device_name)
         if vllm_config.model_config is not None:
-            chip = _chip()
-            card = limits.Card(chip.name, chip.has_bfloat16, _OTHER_BACKENDS)
-            if reasons := limits.refusals(vllm_config, card):
-                title = f"The {cls.get_device_name()} cannot run this:"
-                raise ValueError("\n  ".join([title, *reasons]))
             _avoid_fault_of_older_triton(vllm_config)
         super().check_and_update_config(vllm_config)
 

@@ -1,39 +1,20 @@
-"""Choose our platform in a HIP wheel, and keep the vendor's packages out of its way.
+"""Find the card of a HIP wheel, without starting HIP where that can be avoided."""
 
-This runs while upstream chooses its platform, before it imports its ROCm module.
-"""
-
-import sys
+from functools import cache
 
 import torch
 
-from vllm.longtail.platform.chips import Chip, wheel_chip
-
-# Upstream or its plugin loader imports each wherever it can be found. The vendors build
-# them for one release of their own vLLM and torch, and none is needed.
-ADD_ONS = (
-    *("aiter", "conch", "deep_ep", "deep_gemm", "flash_attn", "flash_mla"),
-    *("flashinfer", "flydsl", "lightop", "lmslim", "mori", "tilelang"),
-    *("triton_kernels", "vllm_hcu"),
-)
+from vllm.longtail.hardware.table import Chip
 
 
-def gcn_platform() -> str | None:
-    """Our platform's name, or None in another wheel or where torch sees no card."""
-    chip = wheel_chip()
-    if chip is None or not torch.version.hip:
-        return None
-    for package in ADD_ONS:
-        # Python's own mark of an absent module. One that is loaded already stays.
-        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
-    if not amdsmi_lists_only(chip):
-        # Upstream then asks torch, which knows the visible cards alone.
-        sys.modules["amdsmi"] = None  # type: ignore[assignment]
-        if not torch.cuda.is_available():
-            return None
-    return "vllm.longtail.platform.gcn.GcnPlatform"
+def sees_a_card(chip: Chip) -> bool:
+    """False also beside a torch without HIP. The doctor explains both."""
+    return bool(torch.version.hip) and (
+        amdsmi_lists_only(chip) or torch.cuda.is_available()
+    )
 
 
+@cache
 def amdsmi_lists_only(chip: Chip) -> bool:
     """Whether amdsmi can be believed. Upstream prefers it, since it does not start HIP
     and so leaves a process free to fork. But Hygon's images may lack it, some releases

@@ -1,10 +1,12 @@
 """What an older card cannot run, each with the nearest thing that it can."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+
+from vllm.longtail.common.models import has_gated_delta
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -16,7 +18,7 @@ NEWER_NVIDIA_BACKENDS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Card:
     kind: str
     has_bfloat16: bool
@@ -24,13 +26,14 @@ class Card:
     other_backends: tuple[str, ...]
 
 
-def refusals(config: "VllmConfig", card: Card) -> list[str]:
+def check(config: "VllmConfig", card: Card, device_name: Callable[[], str]) -> None:
+    """Raise, with every reason, if the card cannot run this."""
+    if config.model_config is None:
+        return
     rules = (_bfloat16, _kv_cache_dtype, _backends, _latent_attention, _gated_delta)
-    return [reason for rule in rules for reason in rule(config, card)]
-
-
-def has_gated_delta(config: "VllmConfig") -> bool:
-    return hasattr(config.model_config.hf_text_config, "linear_key_head_dim")
+    if reasons := [reason for rule in rules for reason in rule(config, card)]:
+        title = f"The {device_name()} cannot run this:"
+        raise ValueError("\n  ".join([title, *reasons]))
 
 
 def _bfloat16(config: "VllmConfig", card: Card) -> Iterator[str]:

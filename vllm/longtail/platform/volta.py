@@ -1,78 +1,95 @@
-"""Keep the engine away from FlashInfer and flash-attn, which cannot run on Volta.
+"""Upstream's CUDA platform, held to what Volta can do."""
 
-The CUDA platform imports this while it is being chosen, so nothing here may ask for
-the current platform at import time.
-"""
+import os
+from typing import TYPE_CHECKING
 
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-from typing import NoReturn
+import torch
 
 from vllm import envs
-from vllm.platforms import vllm_version_matches_substr
+from vllm.logger import init_logger
+from vllm.longtail.attention.selection import volta_priorities
+from vllm.longtail.platform import limits
+from vllm.platforms.cuda import CudaPlatform, _BackendCandidate
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-_FLASHINFER_MIN_CAPABILITY = 75
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig, VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
+logger = init_logger(__name__)
 
-def _has_flash_attn_binaries() -> bool:
-    # Importing the package would raise when they are absent.
-    package = find_spec("vllm.vllm_flash_attn")
-    folders = package.submodule_search_locations if package else None
-    return any(any(Path(folder).glob("_vllm_fa*.so")) for folder in folders or ())
-
-
-# A constant, so that torch.compile can branch on it.
-HAS_VLLM_FLASH_ATTN = _has_flash_attn_binaries()
-
-
-def is_sm70_wheel() -> bool:
-    return vllm_version_matches_substr("sm70")
+_LIMITS = limits.Card(
+    kind="Volta", has_bfloat16=False, other_backends=limits.NEWER_NVIDIA_BACKENDS
+)
 
 
-def is_volta() -> bool:
-    from vllm.platforms import current_platform
+class VoltaPlatform(CudaPlatform):
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        cls._use_nccl_without_nvlink(vllm_config.parallel_config)
+        _use_nccl_between_stages(vllm_config.parallel_config)
+        limits.check(vllm_config, _LIMITS, cls.get_device_name)
+        super().check_and_update_config(vllm_config)
 
-    # 7.2 is Jetson's Volta.
-    return current_platform.is_cuda() and any(
-        current_platform.is_device_capability(capability) for capability in (70, 72)
-    )
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.longtail.platform.volta_tiles import register_gated_delta_tiles
+
+        register_gated_delta_tiles()
+
+    @classmethod
+    def get_valid_backends(
+        cls,
+        device_capability: DeviceCapability,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> tuple[
+        list[_BackendCandidate], dict[AttentionBackendEnum, tuple[int, list[str]]]
+    ]:
+        valid, declined = [], {}
+        config = attn_selector_config
+        for priority, backend in enumerate(volta_priorities(config.use_mla)):
+            backend_class = backend.get_class()
+            if reasons := backend_class.validate_configuration(
+                device_capability=device_capability, **config._asdict()
+            ):
+                declined[backend] = (priority, reasons)
+            else:
+                valid.append(_BackendCandidate(backend_class, backend, priority))
+        return valid, declined
+
+    @classmethod
+    def get_vit_attn_backend(
+        cls,
+        head_size: int,
+        dtype: torch.dtype,
+        backend: AttentionBackendEnum | None = None,
+    ) -> AttentionBackendEnum:
+        from vllm.longtail.attention.encoder import our_backend
+
+        ours = our_backend(head_size, dtype, backend)
+        return ours or super().get_vit_attn_backend(head_size, dtype, backend)
+
+    @classmethod
+    def _use_nccl_without_nvlink(cls, parallel: "ParallelConfig") -> None:
+        """Custom all-reduce is reported to hang on V100s that share only PCIe. Upstream
+        turns it off there for more than two cards, but not for two."""
+        if parallel.world_size == 1 or parallel.disable_custom_all_reduce:
+            return
+        count = parallel.world_size_across_dp
+        # Ray picks the cards later, perhaps on other machines.
+        cards_are_known = not parallel.use_ray and count <= cls.device_count()
+        if cards_are_known and cls.is_fully_connected(
+            parallel.assigned_physical_gpu_ids
+            or [cls.device_id_to_physical_device_id(i) for i in range(count)]
+        ):
+            return
+        parallel.disable_custom_all_reduce = True
+        logger.info("All-reduce uses NCCL: the cards are not known to share NVLink.")
 
 
-def hide_flashinfer() -> None:
-    """In the sm70 wheel, make a FlashInfer that another package installed look absent.
-
-    Upstream imports it wherever it can be found, in a dozen places, and each of them
-    copes with its absence. A None in sys.modules is Python's own way to mark a module
-    as absent. The wheel decides, not the card: Ray assigns a worker its card later.
-
-    flash-attn is not hidden, because trainers that share our process use its helpers.
-    """
-    if is_sm70_wheel():
-        sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
-
-
-def flashinfer_sampler_is_ruled_out() -> bool:
-    """Whether to sample without FlashInfer. Raises if the user has asked for it."""
-    from vllm.platforms import current_platform
-
-    if not current_platform.has_device_capability(_FLASHINFER_MIN_CAPABILITY):
-        reason = "needs compute capability 7.5 or newer"
-    elif find_spec("flashinfer") is None:
-        reason = "is not part of this build"
-    else:
-        return False
-    if envs.is_set("VLLM_USE_FLASHINFER_SAMPLER"):
-        raise RuntimeError(
-            f"VLLM_USE_FLASHINFER_SAMPLER is set, but FlashInfer {reason}. Unset it."
-        )
-    return True
-
-
-def refuse_flash_attn(*args: object, **kwargs: object) -> NoReturn:
-    """Stands in for the functions of a flash-attn that is not there."""
-    raise RuntimeError(
-        "FlashAttention needs compute capability 8.0 or newer, and is not part of this "
-        "build. If --attention-backend or --mm-encoder-attn-backend selects it, "
-        "remove that flag."
-    )
+def _use_nccl_between_stages(parallel: "ParallelConfig") -> None:
+    """On NVLink upstream copies through CUDA IPC, which nobody has run on a V100."""
+    if parallel.pipeline_parallel_size > 1 and envs.VLLM_PP_TRANSPORT == "auto":
+        os.environ["VLLM_PP_TRANSPORT"] = "nccl"

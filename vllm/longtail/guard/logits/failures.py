@@ -12,9 +12,9 @@ from weakref import WeakSet
 import torch
 
 from vllm.logger import init_logger
+from vllm.longtail.common.models import has_gated_delta
 from vllm.longtail.common.switches import flag_to_turn_off
 from vllm.longtail.guard.logits.sampling import ask_for_zeroed_blocks, checks_outputs
-from vllm.longtail.platform.limits import has_gated_delta
 from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.engine import EngineCoreOutput, FinishReason

@@ -1,4 +1,4 @@
-"""`logits.blank_unusable_rows` on a card: one launch, which reads the logits once and
+"""`sampling.blank_unusable_rows` on a card: one launch, which reads the logits once and
 writes only to a row that is unusable."""
 
 import torch

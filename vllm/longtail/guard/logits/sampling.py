@@ -45,34 +45,30 @@ def ask_for_zeroed_blocks(config: VllmConfig, cache: KVCacheConfig) -> None:
         cache.needs_kv_cache_zeroing = True
 
 
-def check_samplers(runner: Any) -> None:
-    """Put the check in front of a model runner's samplers. Only the last pipeline
-    stage has any, and only with speculative decoding a rejection sampler."""
-    if getattr(runner, "sampler", None) is None or not checks_logits(
-        runner.vllm_config
-    ):
-        return
-    # Upstream's own count misses infinities, and takes a draft's row for a request.
-    runner.sampler.compute_nans = False
-    is_sharded = getattr(runner, "batch_sharder", None) is not None
-    runner.sampler = CheckedSampler(runner.sampler, is_sharded)
-    if getattr(runner, "rejection_sampler", None) is not None:
-        runner.rejection_sampler = CheckedSampler(runner.rejection_sampler, is_sharded)
+class LogitsCheck:
+    """Calls a model runner's samplers, and never shows them an unusable row."""
 
+    def __init__(self, *, is_on: bool = False, is_sharded: bool = False) -> None:
+        self.is_on = is_on
+        self._is_sharded = is_sharded
 
-class CheckedSampler:
-    """A sampler that is never shown an unusable row. Upstream reads and writes its
-    samplers' attributes and asks for their classes, so all of that is passed on."""
+    def enable(
+        self, config: VllmConfig, sampler: Any, *, is_sharded: bool = False
+    ) -> None:
+        """Turn the check on for a runner that has built its sampler, if it applies."""
+        self.is_on, self._is_sharded = checks_logits(config), is_sharded
+        if self.is_on:
+            # Upstream's count misses infinities, and takes a draft's row for a request.
+            sampler.compute_nans = False
 
-    compute_nans = True
-
-    def __init__(self, sampler: Any, is_sharded: bool) -> None:
-        vars(self).update(_sampler=sampler, _is_sharded=is_sharded)
-
-    def __call__(self, logits: torch.Tensor, batch: Any, *arguments: Any) -> Any:
+    def sample(
+        self, sampler: Any, logits: torch.Tensor, batch: Any, *arguments: Any
+    ) -> Any:
+        if not self.is_on:
+            return sampler(logits, batch, *arguments)
         row_starts = batch.cu_num_logits[: batch.num_reqs + 1]
         first_unusable = blank_unusable_rows(logits, row_starts)
-        output = self._sampler(logits, batch, *arguments)
+        output = sampler(logits, batch, *arguments)
         output.num_nans = first_unusable
         if len(logits) > batch.num_reqs:
             # The rows after a rejected draft are no part of the answer.
@@ -82,16 +78,6 @@ class CheckedSampler:
                 output.num_nans = first_unusable.new_zeros(len(logits))
                 output.num_nans.index_add_(0, row_starts[:-1], first_unusable)
         return output
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._sampler, name, value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self._sampler)
 
 
 def blank_unusable_rows(logits: torch.Tensor, row_starts: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ import importlib
 
 import pytest
 
+pytestmark = pytest.mark.engine
+
 # Each of these imports flash-attn or FlashInfer when it can, or names ops as it loads.
 ENGINE_MODULES = [
     "vllm.distributed.device_communicators.flashinfer_all_reduce",
@@ -16,13 +18,15 @@ ENGINE_MODULES = [
     "vllm.multimodal.image",
     "vllm.v1.attention.backends.flash_attn",
     "vllm.v1.attention.backends.mla.prefill.flash_attn",
-    "vllm.v1.attention.backends.mla.prefill.flashinfer",
     "vllm.v1.worker.gpu_worker",
 ]
 
 
-@pytest.fixture(params=["bare_v100", "v100"], ids=["absent", "installed"])
-def theatre(request):
+@pytest.fixture(
+    params=[pytest.param("bare_v100", marks=pytest.mark.exhaustive), "v100"],
+    ids=["absent", "installed"],
+)
+def machine(request, v100):
     return request.getfixturevalue(request.param)
 
 
@@ -31,11 +35,22 @@ def import_the_engine():
         importlib.import_module(name)
 
 
-def test_the_engine_imports_quietly_and_without_either_package(theatre):
-    record = theatre.run(import_the_engine)
+def test_the_engine_imports_quietly_and_without_either_package(machine):
+    record = machine.run(import_the_engine)
     assert record.problems == []
     assert "Traceback" not in record.log
     assert "circular import" not in record.log
+
+
+def import_as_a_trainer_would(*packages):
+    import_the_engine()
+    for package in packages:
+        importlib.import_module(package)
+
+
+def test_a_trainer_in_the_same_process_can_import_both(v100):
+    record = v100.run(import_as_a_trainer_would, "flash_attn", "flashinfer")
+    assert record.problems == ["flash_attn was imported", "flashinfer was imported"]
 
 
 def call_flash_attn():
@@ -46,8 +61,8 @@ def call_flash_attn():
     fa_utils.flash_attn_varlen_func()
 
 
-def test_flash_attn_is_unavailable_and_says_why_when_called(theatre):
-    assert "needs compute capability 8.0" in theatre.run(call_flash_attn).error
+def test_flash_attn_is_unavailable_and_says_why_when_called(machine):
+    assert "needs compute capability 8.0" in machine.run(call_flash_attn).error
 
 
 def samples_with_flashinfer():
@@ -56,10 +71,10 @@ def samples_with_flashinfer():
     return flashinfer_sampler_supported()
 
 
-def test_sampling_does_without_flashinfer_unless_forced(theatre):
-    assert theatre.run(samples_with_flashinfer).result is False
+def test_sampling_does_without_flashinfer_unless_forced(machine):
+    assert machine.run(samples_with_flashinfer).result is False
     forced = {"VLLM_USE_FLASHINFER_SAMPLER": "1"}
-    record = theatre.run(samples_with_flashinfer, environment=forced)
+    record = machine.run(samples_with_flashinfer, environment=forced)
     assert "7.5 or newer. Unset it" in record.error
 
 
@@ -77,7 +92,7 @@ def rotate():
     return layer.forward_cuda(x, cos, sin).flatten().tolist()
 
 
-def test_rotary_embedding_does_without_flash_attn(theatre):
-    record = theatre.run(rotate)
+def test_rotary_embedding_does_without_flash_attn(machine):
+    record = machine.run(rotate)
     assert record.problems == []
     assert record.result == [-3.0, 2.0, 1.0, 4.0]
