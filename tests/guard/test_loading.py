@@ -330,15 +330,17 @@ def test_the_switch_turns_it_off(loader, dense):
     "architecture",
     [
         "BertForSequenceClassification",
-        "CohereForCausalLM",
-        "FalconH1ForCausalLM",
-        "Gemma2ForCausalLM",
         "GPT2LMHeadModel",
         "GptOssForCausalLM",
-        "LlamaForCausalLM",
-        "MixtralForCausalLM",
         "Phi3ForCausalLM",
-        "WhisperForConditionalGeneration",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in (
+                *("CohereForCausalLM", "FalconH1ForCausalLM", "Gemma2ForCausalLM"),
+                *("LlamaForCausalLM", "MixtralForCausalLM"),
+                "WhisperForConditionalGeneration",
+            )
+        ),
     ],
 )
 def test_other_architectures_load_only_when_whole(loader, architecture):

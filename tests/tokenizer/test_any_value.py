@@ -73,6 +73,5 @@ def test_loads_or_names_a_file(tmp_path, seed):
         else:
             outcomes.append("loaded")
     # Many of these changes are harmless or can be repaired, and some are neither.
-    print("OUT", seed, outcomes.count("loaded"))
-    assert outcomes.count("loaded") >= 10
+    assert outcomes.count("loaded") >= 15
     assert "refused" in outcomes

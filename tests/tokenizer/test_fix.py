@@ -120,6 +120,7 @@ def test_transformers_5_loads_the_copy(copies, name):
 
 
 @pytest.mark.parametrize("release", OLD_RELEASES)
+@pytest.mark.slow
 def test_transformers_4_loads_the_copies(copies, release):
     def install(target):
         packages = [f"transformers=={release}", "jinja2", "--target", target]

@@ -182,6 +182,7 @@ def test_modelscope_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "neither a folder")]
 )
+@pytest.mark.slow
 def test_a_gated_repository_is_not_taken_for_a_typo(tmp_path, code, words):
     with serve_mirror() as hub:
         hub.faults, hub.headers = {"": itertools.repeat(401)}, {"X-Error-Code": code}

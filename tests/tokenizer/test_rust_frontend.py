@@ -141,6 +141,7 @@ def test_a_tokenizer_that_is_not_read_is_not_judged(tmp_path, chosen, flag):
     assert chosen(model(tmp_path, damaged_model), "1", flag) == "rust"
 
 
+@pytest.mark.engine
 def test_the_rust_program_gets_no_engine(tmp_path, vllm_rs):
     folder = model(tmp_path / "model", sound)
     tokenizer = model(tmp_path / "tokenizer", with_bos_in_the_settings_alone)

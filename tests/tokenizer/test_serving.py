@@ -3,6 +3,7 @@
 import base64
 import io
 
+import pytest
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer
 
@@ -59,10 +60,12 @@ def assert_served_alike(name, folder, content, *arguments):
     return text
 
 
+@pytest.mark.engine
 def test_text_model(tmp_path):
     assert assert_served_alike(SMALL_CHAT_MODEL, tmp_path, QUESTION).strip()
 
 
+@pytest.mark.exhaustive
 def test_vision_model(tmp_path):
     content = [picture(), {"type": "text", "text": QUESTION}]
     one_tile = ("--mm-processor-kwargs", '{"do_image_splitting": false}')

@@ -109,6 +109,7 @@ def test_bad_flags_stop_it_at_once(verify, tmp_path, arguments, named):
     assert named in err.partition("error: ")[2]
 
 
+@pytest.mark.slow
 def test_the_program_has_the_command():
     program = Path(sys.executable).with_name("vllm")
     run = subprocess.run([program, "verify", "--help"], capture_output=True, check=True)

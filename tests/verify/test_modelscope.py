@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from tests.support.servers import ENGINE_ENVIRONMENT
 from tests.tools.mirror import self_signed, serve_mirror
 from tests.verify.recordings import SMALL
@@ -36,6 +37,7 @@ def hub_files(folder):
     } | {f"{root}/repo?Revision=master&FilePath={n}": d for n, d in contents.items()}
 
 
+@pytest.mark.exhaustive
 def test_a_model_from_modelscope_is_compared(tmp_path):
     write_checkpoint(families.QWEN3, tmp_path / "model")
     tls, certificate = self_signed(tmp_path)
