@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.kernels.checks import assert_accurate, check, run_guarded
-from tests.kernels.tiers import tiered
+from tests.support.parameters import tiered
 from vllm.longtail.kernels.testing.attention import Batch, Shape
 
 HEAD_SIZES = [64, 80, 96, 128, 256]
@@ -42,7 +42,9 @@ def either_side(*edges):
     return [edge + step for edge in edges for step in (-1, 0, 1)]
 
 
-@pytest.mark.parametrize("head_size", [*HEAD_SIZES, 8, 32, 72, 112, 192])
+@pytest.mark.parametrize(
+    "head_size", tiered([*HEAD_SIZES, 8, 32, 72, 112, 192], [*HEAD_SIZES, 8, 72])
+)
 def test_mixed_batch(device, head_size):
     check(Batch(Shape(MIXED, head_size, kv_heads=2), device))
 
@@ -60,7 +62,7 @@ def test_feature(device, feature, head_size):
     check(Batch(Shape(MIXED, head_size, **FEATURES[feature]), device))
 
 
-@pytest.mark.parametrize("group", [1, 2, 3, 7, 8, 9, 16, 17, 71])
+@pytest.mark.parametrize("group", tiered([1, 2, 3, 7, 8, 9, 16, 17, 71], [1, 7, 9, 71]))
 def test_any_group_size(device, group):
     lengths = ((19, 40), (1, 200), (2, 77))
     check(Batch(Shape(lengths, kv_heads=2, group=group, alibi=True), device))
@@ -87,7 +89,7 @@ def test_rows_either_side_of_every_tile_edge(device, head_size):
     check(Batch(Shape(tuple((n, n) for n in counts), head_size, group=1), device))
 
 
-@pytest.mark.parametrize("window", either_side(8, 16, 32, 64))
+@pytest.mark.parametrize("window", tiered(either_side(8, 16, 32, 64), either_side(32)))
 def test_windows_either_side_of_every_tile_edge(device, window):
     lengths = ((70, 128), (1, 128), (1, 129), (4, 200))
     check(Batch(Shape(lengths, window=window), device))
@@ -106,7 +108,9 @@ def test_empty_batch(device, lengths):
     assert run_guarded(Batch(Shape(lengths), device)).numel() == 0
 
 
-@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize(
+    "order", tiered(permutations(range(3)), [(0, 2, 1), (2, 1, 0)])
+)
 def test_every_cache_layout(device, order):
     check(Batch(Shape(MIXED, kv_heads=3, block_size=32, cache_order=order), device))
 
@@ -116,6 +120,7 @@ def test_long_decode(device, head_size):
     check(Batch(Shape(((1, 9001), (1, 3)), head_size, group=7), device))
 
 
+@pytest.mark.exhaustive
 def test_decode_batch_that_fills_the_card(device):
     lengths = tuple((1, 1 + index) for index in range(170))
     check(Batch(Shape((*lengths, (1, 5000)), kv_heads=8, group=1), device))
@@ -210,7 +215,9 @@ def test_reruns_are_bit_equal(device, head_size):
     assert all(torch.equal(run_guarded(batch), first) for _ in range(3))
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+@pytest.mark.parametrize(
+    "order", tiered([(0, 1, 2), (1, 0, 2), (2, 0, 1)], [(1, 0, 2)])
+)
 def test_cache_offsets_past_32_bits(device, order):
     """Over 2^32 bytes, of which only the pages in use are ever touched."""
     batch = Batch(Shape(((20, 40), (1, 150)), kv_heads=2, cache_order=order), device)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.checks import check_product
-from tests.kernels.tiers import tiered
+from tests.support.parameters import tiered
 from vllm.longtail.kernels.testing.matmul import FewRowProduct, Weights
 
 pytestmark = pytest.mark.only_on("gcn")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.checks import assert_accurate
+from tests.support.parameters import tiered
 from tools.kernels.executor import Executor
 from vllm.longtail.kernels.testing.attention import Batch, Shape
 from vllm.longtail.kernels.testing.matmul import Weights
@@ -80,8 +81,8 @@ class Buffers:
             self.cache[blocks, :, at % 16] = torch.nan
 
 
-@pytest.mark.parametrize("captured_query_len", [1, 3, 40])
-@pytest.mark.parametrize("window", [0, 150])
+@pytest.mark.parametrize("captured_query_len", tiered([1, 3, 40], [1, 40]))
+@pytest.mark.parametrize("window", tiered([0, 150], [150]))
 def test_replay_with_new_lengths(device, capture, captured_query_len, window):
     shape = Shape(((1, 1),) * SEQUENCES, 128, kv_heads=2, group=7, window=window)
     buffers, first = Buffers(shape, device), Batch(shape, device)

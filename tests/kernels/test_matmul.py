@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.checks import assert_within_bound, check_product, guarded
-from tests.kernels.tiers import tiered
+from tests.support.parameters import tiered
 from tools.kernels.executor import Order
 from vllm.longtail.kernels.packing import FORMATS, pack
 from vllm.longtail.kernels.testing.matmul import (
@@ -19,6 +19,7 @@ from vllm.longtail.kernels.testing.seeded import Seeded
 from vllm.longtail.kernels.variants import matmul_variants
 
 ROWS_OF_EACH_TILING = [3, 13, 29, 70]
+ONE_OF_EACH_FORMAT = ["int4 with zeros", "int8", "fp8", "fp16"]
 
 
 def check_dense(weights, rows, with_bias=False, **options):
@@ -40,7 +41,7 @@ def random_routes(tokens, top_k, experts):
     return Seeded().routes(tokens, top_k, experts)
 
 
-@pytest.mark.parametrize("name", QUANTIZATIONS)
+@pytest.mark.parametrize("name", tiered(QUANTIZATIONS, ONE_OF_EACH_FORMAT))
 def test_every_variant(device, name):
     for variant in matmul_variants(QUANTIZATIONS[name].format).values():
         shape = variant.columns + 8, 2 * variant.inner + 40
@@ -103,7 +104,7 @@ def test_rows_either_side_of_every_tile_edge(device, rows):
     check_dense(Weights("int4 with zeros", (40, 256), 128, device), rows)
 
 
-@pytest.mark.parametrize("name", ["int4 with zeros", "int8", "fp8", "fp16"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_FORMAT)
 @pytest.mark.parametrize(
     "inner", tiered([8, 24, 40, 248, 264, 1016, 1032, 2752], [8, 248, 1032])
 )
@@ -127,7 +128,7 @@ def test_no_rows(device):
 
 
 @pytest.mark.parametrize("name", QUANTIZATIONS)
-@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("rows", tiered([3, 70], [3]))
 def test_outlier_activations(device, name, rows):
     product = DenseProduct(Weights(name, (64, 512), 128, device), rows)
     product.input[:, ::97] *= 300
@@ -169,7 +170,7 @@ def test_experts_in_wide_blocks(device):
     check_experts(Weights("int4", (4, 4096, 64), 32, device), random_routes(300, 2, 4))
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("tokens", tiered([1, 5, 70], [1, 5]))
 def test_many_experts_that_are_mostly_idle(device, tokens):
     check_experts(
         Weights("int4", (128, 32, 64), 32, device), random_routes(tokens, 8, 128)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernels.other_builds import QUICK_COMPILE, mutated_source, run_tests
-from tests.kernels.tiers import tiered
+from tests.support.parameters import tiered
 from tools.kernels import build
 
 pytestmark = [pytest.mark.own_build, pytest.mark.slow]

@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels.checks import check, run_guarded
 from tests.kernels.test_attention import HEAD_SIZES, MIXED
+from tests.support.parameters import tiered
 from tools.kernels.executor import Order
 from vllm.longtail.kernels.testing.attention import Batch, Shape
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.no_card
 KERNELS = ("prefill_attention", "decode_attention", "decode_merge_splits")
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [64, 256]))
 def test_thread_order_changes_no_bit(executor, head_size):
     batch = Batch(Shape(MIXED, head_size))
     forward = check(batch)

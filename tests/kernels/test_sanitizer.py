@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.kernels.other_builds import QUICK_COMPILE, mutated_source, run_tests
+from tests.support.parameters import tiered
 from tools.base.toolchain import cxx_compiler
 from tools.kernels import build
 
@@ -35,12 +36,13 @@ def run_sanitized(name, source, family="volta"):
     )
 
 
-@pytest.mark.parametrize("family", ["volta", "gcn"])
+@pytest.mark.parametrize("family", tiered(["volta", "gcn"], ["volta"]))
 def test_no_access_is_out_of_bounds(family):
     result = run_sanitized("asan", build.SOURCE, family)
     assert result.returncode == pytest.ExitCode.OK, result.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_read_past_the_block_table_is_caught():
     """Its result is never used, so only the sanitizer can see this bug."""
     source = mutated_source(

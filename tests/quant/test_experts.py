@@ -7,6 +7,7 @@ from torch.nn.functional import silu
 from tests.quant.layers import as_rank, assert_close, build_experts, finish
 from tests.quant.layers import random_matrix as matrix
 from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
+from tests.support.parameters import tiered
 from vllm.config import ParallelConfig
 
 EXPERTS, HIDDEN, WIDTH = 4, 128, 384
@@ -82,7 +83,7 @@ def assert_shards_add_up(checkpoint, ranks, parallel=None, **options):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", tiered([1, 4], [4]))
 def test_tensor_parallel_shards_add_up_though_they_cut_groups(name, ranks):
     assert_shards_add_up(Checkpoint(RECIPES[name]), ranks)
 

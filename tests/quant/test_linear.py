@@ -12,6 +12,7 @@ from tests.quant.layers import (
     read_config,
 )
 from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
+from tests.support.parameters import tiered
 from tools.kernels.executor import Executor
 from vllm.model_executor.layers.linear import (
     MergedColumnParallelLinear,
@@ -52,7 +53,19 @@ RECIPES = {
     "compressed-fp8-channel": compressed_fp8("channel", "dynamic"),
     "compressed-fp8-block": compressed_fp8("block"),
 }
-each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+# One for each layout and width, and for each way in which a shard meets its groups.
+DISTINCT = (
+    *("awq-96", "awq-128", "awq--1"),
+    "gptq-4-bit-128-symmetric=True",
+    "gptq-8-bit--1-symmetric=False",
+    "gptq_v2-4-bit-32-symmetric=False",
+    *("w4a16-128-symmetric=False", "w8a16-None-symmetric=True"),
+    *("fp8-static", "fp8-channel", "fp8-block"),
+    *("compressed-fp8-tensor", "compressed-fp8-channel", "compressed-fp8-block"),
+)
+each_recipe = pytest.mark.parametrize(
+    "recipe", tiered(RECIPES.values(), [RECIPES[n] for n in DISTINCT]), ids=RECIPES
+)
 INPUTS = 384
 
 
@@ -64,7 +77,7 @@ def replicated(recipe, stored, outputs, inputs=INPUTS):
 
 
 @each_recipe
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", tiered([1, 2, 4], [1, 4]))
 def test_row_shards_add_up_though_they_cut_groups(recipe, ranks):
     stored, weight = recipe.quantize(random_matrix(136, INPUTS))
     bias, x = torch.randn(136).half(), torch.randn(2, INPUTS).half()

@@ -1,3 +1,5 @@
+"""Parametrize a test so that only some of its cases run in `make test`."""
+
 import pytest
 
 
