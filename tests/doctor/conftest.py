@@ -1,17 +1,20 @@
-import json
-import os
-import subprocess
-import sys
-from functools import cache
-from pathlib import Path
-
 import pytest
 
-from tests.support.servers import ENGINE_ENVIRONMENT
+from tests.doctor import mocked_machine
+from tests.support import harness, samples
 from tools.base.checkout import Checkout
 from tools.sm70 import requirements
 from tools.sm70.toolkit import find_toolkit
 
+# vllm itself is imported afresh for each machine, since it looks at the cards.
+_SLOW_IMPORTS = (
+    "fastapi",
+    "openai.types.responses",
+    "torch._inductor.pattern_matcher",
+    "transformers.modeling_utils",
+    "transformers.models.auto.processing_auto",
+    "xgrammar",
+)
 _HEALTHY = {
     "cards": [("Tesla V100-SXM2-32GB", (7, 0))],
     "driver": ("570.172.08", 12080),
@@ -24,29 +27,15 @@ _HEALTHY = {
     "hip": None,
     "triton_target": None,
 }
-_CLEARED = (
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
-    *("NCCL_P2P_DISABLE", "VLLM_TARGET_DEVICE"),
-)
 
 
 @pytest.fixture(scope="session")
-def cuda_library(tmp_path_factory):
-    """A real library with the given code. Like our extensions, it links CUDA 12."""
-    toolkit = find_toolkit()
-
-    @cache
-    def build(number, code):
-        folder = tmp_path_factory.mktemp("library")
-        source, library = folder / "kernel.cu", folder / "kernel.so"
-        source.write_text("__global__ void store(int* p) { *p = 1; }\n")
-        flags = ["-shared", "-Xcompiler=-fPIC", "-cudart=shared"]
-        flags += [f"-L{toolkit.library('libcudart.so').parent}"]
-        flags += [f"-gencode=arch=compute_{number},code=[{code}]"]
-        subprocess.run([*toolkit.command(), *flags, source, "-o", library], check=True)
-        return library
-
-    return build
+def cuda_library():
+    """A real library with the given code."""
+    toolkit, source = find_toolkit(), "__global__ void store(int* p) { *p = 1; }\n"
+    return lambda number, code: samples.cuda_library(
+        toolkit, source, f"-gencode=arch=compute_{number},code=[{code}]"
+    )
 
 
 def install_wheel(site, target, extension):
@@ -77,27 +66,16 @@ def add_package(site, name, library):
 @pytest.fixture(scope="session")
 def machine(tmp_path_factory, cuda_library):
     """Run `vllm ...` on a healthy V100 machine, or on one with the given changes."""
-    environment = {k: v for k, v in os.environ.items() if k not in _CLEARED}
-    environment["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
-    with subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("mocked_machine.py")],
-        env={**environment, **ENGINE_ENVIRONMENT, "HF_HUB_OFFLINE": "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as server:
 
-        def run(*command, target="sm70", extension=None, packages=None, **changes):
-            folder = tmp_path_factory.mktemp("machine")
-            site = folder / "site"
-            install_wheel(site, target, extension or cuda_library(70, "sm_70"))
-            for name, library in (packages or {}).items():
-                add_package(site, name, library)
-            places = {"site": str(site), "output": str(folder)}
-            scenario = {**_HEALTHY, **changes, **places, "command": command}
-            print(json.dumps(scenario), file=server.stdin, flush=True)
-            status = int(server.stdout.readline())
-            output = ((folder / name).read_text() for name in ("stdout", "stderr"))
-            return subprocess.CompletedProcess(command, status, *output)
+    def run(*command, target="sm70", extension=None, packages=None, **changes):
+        folder = tmp_path_factory.mktemp("machine")
+        site = folder / "site"
+        install_wheel(site, target, extension or cuda_library(70, "sm_70"))
+        for name, library in (packages or {}).items():
+            add_package(site, name, library)
+        places = {"site": str(site), "no_model": str(folder)}
+        scenario = {**_HEALTHY, **changes, **places, "command": list(command)}
+        warm = harness.importing(mocked_machine.__name__, *_SLOW_IMPORTS)
+        return warm.command(mocked_machine.run, scenario)
 
-        yield run
+    return run

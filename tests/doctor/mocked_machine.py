@@ -1,16 +1,8 @@
-"""Runs in its own process: the real `vllm` command on a described machine.
+"""The real `vllm` command on a described machine. `run` needs a process of its own."""
 
-Each line of standard input is a scenario, which runs in a fork of this process so that
-torch is imported once. Each line of standard output is an exit status.
-"""
-
-import gc
-import importlib
-import json
 import os
 import sys
 import time
-import traceback
 import types
 from pathlib import Path
 from unittest import mock
@@ -24,15 +16,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
-
-SLOW_IMPORTS = (
-    "fastapi",
-    "openai.types.responses",
-    "torch._inductor.pattern_matcher",
-    "transformers.modeling_utils",
-    "transformers.models.auto.processing_auto",
-    "xgrammar",
-)
 
 
 def mock_driver(cards, driver, cuda):
@@ -178,7 +161,7 @@ def break_attention(fault, card):
 
 
 def run(scenario):
-    os.environ.update(scenario["environment"])
+    os.environ.update(scenario["environment"], HF_HUB_OFFLINE="1")
     sys.path.insert(0, scenario["site"])
     import vllm
 
@@ -204,42 +187,9 @@ def run(scenario):
         examination.choose_paths = lambda _: examination.Paths(*"-----")
 
     if scenario["command"] == ["LLM"]:
-        vllm.LLM(scenario["output"])  # a folder that holds no model
+        vllm.LLM(scenario["no_model"])
     else:
         from vllm.entrypoints.cli.main import main
 
         sys.argv = ["vllm", *scenario["command"]]
         main()
-
-
-def run_to_files(scenario):
-    for number, name in ((1, "stdout"), (2, "stderr")):
-        os.dup2(
-            os.open(Path(scenario["output"], name), os.O_WRONLY | os.O_CREAT), number
-        )
-    status = 0
-    try:
-        run(scenario)
-    except SystemExit as stop:
-        status = stop.code or 0
-        if isinstance(status, str):
-            print(status, file=sys.stderr)
-            status = 1
-    except BaseException:
-        traceback.print_exc()
-        status = 70
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # An orderly exit spends a second on taking torch apart.
-    os._exit(status)
-
-
-if __name__ == "__main__":
-    for name in SLOW_IMPORTS:
-        importlib.import_module(name)
-    gc.freeze()
-    for line in sys.stdin:
-        child = os.fork()
-        if child == 0:
-            run_to_files(json.loads(line))
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

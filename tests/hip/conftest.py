@@ -1,5 +1,4 @@
 import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,20 +11,6 @@ from tools.hip import toolkit
 @pytest.fixture(scope="session")
 def real_toolkit():
     return toolkit.find_toolkit()
-
-
-@pytest.fixture(scope="session")
-def compile_library(tmp_path_factory):
-    def build(kit, chips, source, *options):
-        folder = tmp_path_factory.mktemp("library")
-        (folder / "kernels.hip").write_text(f"#include <hip/hip_runtime.h>\n{source}")
-        command = [kit.compiler, *kit.flags(chips), "-O2", "-fPIC", "-c", *options]
-        subprocess.run([*command, "kernels.hip"], cwd=folder, check=True)
-        link = ["c++", "-shared", "kernels.o", "-o", "kernels.so"]
-        subprocess.run(link, cwd=folder, check=True)
-        return folder / "kernels.so"
-
-    return build
 
 
 @pytest.fixture
@@ -43,33 +28,48 @@ def without_hipcc(name, *arguments, which=toolkit.shutil.which, **options):
     return None if name == "hipcc" else which(name, *arguments, **options)
 
 
-@pytest.fixture
-def install_dtk(real_toolkit, opt):
+def write_dtk(root, release, real_toolkit):
     """Lay out a folder as DTK is. Its compiler is a real clang, made to accept
     Hygon's chips as gfx906 and to limit a kernel to 256 threads unless told more."""
-
-    def install(release="26.10"):
-        root = opt / f"dtk-{release}"
-        for folder in ("dcc/bin", ".info", "hip/lib", "include/hipcub"):
-            (root / folder).mkdir(parents=True)
-        for folder in ("include/hipblas", "include/rocprim"):
-            (root / folder).mkdir()
-        (root / "llvm").symlink_to("dcc")
-        (root / ".info/rocm_version").write_text(f"{release}\n")
-        (root / "include/hip").symlink_to(real_toolkit.headers / "hip")
-        (root / "hip/lib/libamdhip64.so").symlink_to(real_toolkit.runtime)
-        own = [f for f in real_toolkit.flags([]) if "hip-version" in f or "-lib-" in f]
-        (root / "dcc/bin/clang++").write_text(
-            f"""#!/bin/bash
+    for folder in ("dcc/bin", ".info", "hip/lib", "include/hipcub"):
+        (root / folder).mkdir(parents=True)
+    for folder in ("include/hipblas", "include/rocprim"):
+        (root / folder).mkdir()
+    (root / "llvm").symlink_to("dcc")
+    (root / ".info/rocm_version").write_text(f"{release}\n")
+    (root / "include/hip").symlink_to(real_toolkit.headers / "hip")
+    (root / "hip/lib/libamdhip64.so").symlink_to(real_toolkit.runtime)
+    own = [f for f in real_toolkit.flags([]) if "hip-version" in f or "-lib-" in f]
+    (root / "dcc/bin/clang++").write_text(
+        f"""#!/bin/bash
 [[ "$*" == *-xhip* ]] &&
   set -- --gpu-max-threads-per-block=256 {shlex.join(own)} "${{@/=gfx9[23]?/=gfx906}}"
 exec {shlex.quote(str(real_toolkit.compiler))} "$@"
 """
-        )
-        (root / "dcc/bin/clang++").chmod(0o755)
-        return root
+    )
+    (root / "dcc/bin/clang++").chmod(0o755)
+    return root
 
-    return install
+
+@pytest.fixture
+def install_dtk(real_toolkit, opt):
+    """Install a DTK that the test may change."""
+    return lambda release="26.10": write_dtk(
+        opt / f"dtk-{release}", release, real_toolkit
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_dtk(real_toolkit, tmp_path_factory):
+    return write_dtk(tmp_path_factory.mktemp("dtk"), "26.10", real_toolkit)
+
+
+@pytest.fixture
+def dtk(shared_dtk, opt):
+    """The machine's DTK. It is the same for every test, so it is probed only once."""
+    opt.mkdir()
+    (opt / "dtk").symlink_to(shared_dtk)
+    return shared_dtk
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.support.samples import compile_once
 from tools.base.checkout import Checkout
 from tools.base.errors import BuildError
 from tools.binaries.amdgcn import code_objects, disassemble
@@ -43,9 +44,29 @@ __global__ void host_only(int* p) { *p = 1; }
 
 
 @pytest.fixture(scope="module")
-def build(real_toolkit, compile_library):
-    options = ("-DNDEBUG", f"-I{Checkout().root / 'tools/hip/include'}")
-    return lambda *chips: compile_library(real_toolkit, chips, SOURCE, *options)
+def build(real_toolkit):
+    include = Checkout().root / "tools/hip/include"
+
+    def library_for(*chips):
+        compiler = [real_toolkit.compiler, *real_toolkit.flags(chips)]
+        folder = compile_once(
+            "kernels.hip",
+            f"#include <hip/hip_runtime.h>\n{SOURCE}",
+            [
+                *compiler,
+                "-O2",
+                "-fPIC",
+                "-DNDEBUG",
+                f"-I{include}",
+                "-c",
+                "kernels.hip",
+            ],
+            ["c++", "-shared", "kernels.o", "-o", "kernels.so"],
+            headers=sorted(include.iterdir()),
+        )
+        return folder / "kernels.so"
+
+    return library_for
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import sys
 
 from tools.base.checkout import Checkout
 
-# A process holds one family of kernels. The host executor stands in for the card.
+# A process holds one kernel family. The host executor stands in for the card.
 PROGRAM = """
 from benchmarks import shapes, timings
 from vllm.longtail.kernels.testing.matmul import Weights

@@ -71,17 +71,17 @@ def test_an_old_rocm_names_the_release_needed(opt):
         toolkit.find_toolkit(["gfx906"])
 
 
-def test_a_kernel_without_bounds_may_have_1024_threads(
-    install_dtk, real_toolkit, compile_library
-):
-    install_dtk()
-    library = compile_library(toolkit.find_toolkit(["gfx928"]), ["gfx928"], UNBOUNDED)
-    (kernel,) = disassemble(library, real_toolkit.tool("llvm-objdump"))
+def test_a_kernel_without_bounds_may_have_1024_threads(dtk, real_toolkit, tmp_path):
+    found = toolkit.find_toolkit(["gfx928"])
+    (tmp_path / "fill.hip").write_text(f"#include <hip/hip_runtime.h>\n{UNBOUNDED}")
+    command = [found.compiler, *found.flags(["gfx928"]), "-O2", "-c", "fill.hip"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (kernel,) = disassemble(tmp_path / "fill.o", real_toolkit.tool("llvm-objdump"))
     assert kernel.resources.max_workgroup_size == 1024
 
 
 def test_every_kernel_of_a_dcus_wheel_is_compiled_by_dtk_for_its_chip(
-    install_dtk, packages, tmp_path, monkeypatch
+    dtk, packages, tmp_path, monkeypatch
 ):
     class Elsewhere(Checkout):
         build, staged = tmp_path / "build", Checkout().staged
@@ -90,7 +90,7 @@ def test_every_kernel_of_a_dcus_wheel_is_compiled_by_dtk_for_its_chip(
         subprocess.run(project._configure_command(), check=True, capture_output=True)
 
     monkeypatch.setattr(compiling.CMakeProject, "build", configure)
-    root, recipe = install_dtk(), RECIPES["gfx928"]
+    recipe = RECIPES["gfx928"]
     packages("torch", "2.11.0+das.opt1.dtk2610", "libtorch_hip.so")
     folder = compiling.compile_target(Elsewhere(), recipe, recipe.find_torch()).folder
     listed = subprocess.check_output([compiling._NINJA, "-C", folder, "-t", "compdb"])
@@ -103,9 +103,9 @@ def test_every_kernel_of_a_dcus_wheel_is_compiled_by_dtk_for_its_chip(
         assert source in names
     for step in kernels:
         words = shlex.split(step["command"])
-        assert str(root / "llvm/bin/clang++") in words[:2]
+        assert str(dtk / "llvm/bin/clang++") in words[:2]
         assert [w for w in words if "offload-arch" in w] == ["--offload-arch=gfx928"]
-        assert {"--gpu-max-threads-per-block=1024", f"--rocm-path={root}"} <= {*words}
+        assert {"--gpu-max-threads-per-block=1024", f"--rocm-path={dtk}"} <= {*words}
     links = [step["command"] for step in steps if " -shared " in step["command"]]
     assert len(links) == 7  # with the probe
     for command in links:

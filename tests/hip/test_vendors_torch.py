@@ -25,8 +25,7 @@ STAGED = Checkout().staged
 @pytest.mark.parametrize(
     "version", ["2.11.0+das.opt1.dtk2610", "2.11.0a0+git1", "2.14.0"]
 )
-def test_the_vendors_torch_is_used(install_dtk, packages, version):
-    install_dtk()
+def test_the_vendors_torch_is_used(dtk, packages, version):
     site = packages("torch", version, "libtorch_hip.so")
     torch = RECIPES["gfx928"].find_torch()
     assert torch.folder() == site / "torch"
@@ -42,8 +41,7 @@ def test_the_vendors_torch_is_used(install_dtk, packages, version):
         (None, "none"),
     ],
 )
-def test_no_other_torch_is_used_or_fetched(install_dtk, packages, installed, found):
-    install_dtk()
+def test_no_other_torch_is_used_or_fetched(dtk, packages, installed, found):
     if installed:
         packages("torch", *installed)
     with pytest.raises(BuildError, match=rf"2\.11 or newer, and this Python .*{found}"):

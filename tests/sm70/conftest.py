@@ -29,18 +29,16 @@ def sm70_ops(upstream):
 
 
 @pytest.fixture(scope="session")
-def build_library(tmp_path_factory, toolkit):
-    """Compile one .c, .cpp or .cu source into a shared library."""
+def build_library(tmp_path_factory):
+    """Compile one .c or .cpp source into a shared library."""
 
     def build(filename, text, *flags, output="sample.so"):
         folder = tmp_path_factory.mktemp("library")
         source, library = folder / filename, folder / output
         source.write_text(text)
-        runtime = f"-L{toolkit.library('libcudart.so').parent}"
         compiler = {
             ".c": ["cc", "-fPIC"],
             ".cpp": [cxx_compiler(), "-fPIC", "-std=c++20"],
-            ".cu": [*toolkit.command(), "-Xcompiler=-fPIC", "-cudart=shared", runtime],
         }[source.suffix]
         subprocess.run(
             [*compiler, "-shared", source, "-o", library, *flags], check=True

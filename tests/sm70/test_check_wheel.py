@@ -2,6 +2,7 @@ import zipfile
 
 import pytest
 
+from tests.support.samples import cuda_library
 from tools.base.errors import BuildError
 from tools.checks.gpu_wheel import OUR_KERNELS
 from tools.checks.sm70_wheel import check_wheel
@@ -21,8 +22,8 @@ def make_wheel(folder, target, files):
 
 def test_one_run_reports_every_kind_of_problem(build_library, toolkit, tmp_path):
     files = {
-        OUR_KERNELS: build_library(
-            "empty.cu",
+        OUR_KERNELS: cuda_library(
+            toolkit,
             "__global__ void prefill() {}",
             "-gencode=arch=compute_70,code=sm_70",
             "-Xlinker=-rpath=/build",

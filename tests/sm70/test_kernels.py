@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.samples import cuda_library
 from tools.checks.sm70_wheel import check_device_code
 from tools.extensions.check_kernels import Flaw, check_kernels
 from tools.extensions.exclusions import Exclusion, Exclusions, Refusal
@@ -34,8 +35,8 @@ void launch(void* x) {
 """
 
 
-def test_each_kind_of_flaw_is_found_in_real_machine_code(build_library, toolkit):
-    library = build_library("flawed.cu", SOUND + FLAWED, SM70, "-O3")
+def test_each_kind_of_flaw_is_found_in_real_machine_code(toolkit):
+    library = cuda_library(toolkit, SOUND + FLAWED, SM70, "-O3")
     assert inspect_device_code(library, toolkit.cuobjdump).flaws == {
         "compiled_out(float*)": Flaw.EMPTY,
         "only_shared(float*)": Flaw.EMPTY,
@@ -58,8 +59,8 @@ def test_each_kind_of_flaw_is_found_in_real_machine_code(build_library, toolkit)
         ),
     ],
 )
-def test_only_sm70_machine_code_passes(build_library, toolkit, flags, problems):
-    library = build_library("sound.cu", SOUND, *flags)
+def test_only_sm70_machine_code_passes(toolkit, flags, problems):
+    library = cuda_library(toolkit, SOUND, *flags)
     assert list(check_device_code([library], Exclusions(), toolkit)) == problems
 
 
