@@ -16,7 +16,7 @@ from tools.base.hardware import table
 _CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 _BESIDE_VENDORS_TORCH = (
     "Install it in the image that it was built for, then do what "
-    "docs/dev/hip-wheels.md says of packages that are installed apart."
+    "docs/building.md says of packages that are installed apart."
 )
 
 

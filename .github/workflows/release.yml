@@ -1,5 +1,5 @@
-# On a tag: test, then build each target's wheel and image. docs/docker.md lists the
-# repository variables that this reads.
+# On a tag: test, then build each target's wheel and image. docs/dev/releases.md lists
+# the repository variables that this reads.
 name: release
 
 on:

@@ -1,7 +1,7 @@
 """Give random weights the sizes that make the real checkpoints overflow float16.
 
 Gemma 3 4B's residual is reported to peak at 293,000, and an output of GLM-4-32B's
-attention projection at -68,700. docs/fp16.md names the sources.
+attention projection at -68,700. docs/dev/measurements.md names the sources.
 """
 
 import torch

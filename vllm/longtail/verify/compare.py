@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
     from .reference import Reference
 
-# On a prompt's mean difference, in nats. docs/verify.md has the measurements. A model
-# in fp32 gets fp16's, since our kernels and KV cache are fp16 even then.
+# On a prompt's mean difference, in nats. See docs/dev/measurements.md. A model in fp32
+# gets fp16's, since our kernels and KV cache are fp16 even then.
 TOLERANCE, BFLOAT16_TOLERANCE = 0.05, 0.3
 # One position may be this many times further off, as when a router's near tie tips.
 OUTLIER_FACTOR = 40
