@@ -70,7 +70,7 @@ check-hip: hip-toolkit ## build the full wheel for TARGET (gfx906) and inspect i
 	  $(python) -m tools.checks.hip_wheel "$$wheel" && \
 	  $(python) -m tools.wheel_check "$$wheel"
 
-check-dtk: hip-toolkit ## build a Hygon wheel against a stand-in for DTK, and inspect it
+check-dtk: hip-toolkit ## build a Hygon wheel against a fake DTK, and inspect it
 	$(python) -m tools.checks.dtk_build
 
 # The cross compiler takes HIP's headers from Triton, which comes with torch.
