@@ -10,8 +10,6 @@ import torch
 
 from vllm.longtail.checkpoint.findings import Finding, describe, name_gaps
 from vllm.longtail.common.switches import flag_to_turn_off
-from vllm.model_executor.model_loader.reload import weight_update_active
-from vllm.model_executor.model_loader.reload.direct import direct_reload_active
 
 if TYPE_CHECKING:
     from vllm.longtail.guard.weights.ledger import Ledger
@@ -115,6 +113,10 @@ def why_not_ready(worker: Any) -> str | None:
 
 
 def _is_mid_update(worker: Any, model: torch.nn.Module) -> bool:
+    # The loaders import this module, and the worker may import it before them.
+    from vllm.model_executor.model_loader.reload import weight_update_active
+    from vllm.model_executor.model_loader.reload.direct import direct_reload_active
+
     if weight_update_active():
         return direct_reload_active(model) or any(p.is_meta for p in model.parameters())
     # An open update that has started no reload edits weights in place, and the model
