@@ -131,7 +131,7 @@ def answer_with_wheel(wheel):
 
 
 def test_k100_ai_does_not_start_if_built_with_dtks_own_limit_on_threads(k100_ai):
-    wheel = gcn.as_built_by_dtk(gcn.hip_wheel("gfx928"), flags=[])
+    wheel = gcn.as_built_by_dtk(gcn.hip_wheel(gcn.K100_AI), flags=[])
     record = k100_ai.run(answer_with_wheel, wheel, environment=plan.ONE_PROCESS)
     assert "threads, and was compiled for 256" in record.error
 

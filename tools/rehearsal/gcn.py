@@ -21,8 +21,7 @@ MI50 = Card(
     shared_memory_bytes=64 << 10,
     warp_size=64,
     triton_target=("hip", "gfx906"),
-    missing_triton_types=("bf16", *_FLOAT8),
-    gcn_arch_name="gfx906:sramecc+:xnack-",
+    missing_float8_types=_FLOAT8,
 )
 K100_AI = Card(
     name="K100_AI",
@@ -34,8 +33,7 @@ K100_AI = Card(
     warp_size=64,
     # Only Hygon's Triton knows gfx928. This is the nearest with matrix cores and bf16.
     triton_target=("hip", "gfx90a"),
-    missing_triton_types=_FLOAT8,
-    gcn_arch_name="gfx928:sramecc+:xnack-",
+    missing_float8_types=_FLOAT8,
 )
 
 # What the vendors' images hold.
@@ -57,20 +55,20 @@ THREADS_BY_OP = {
 
 
 def mi50() -> Machine:
-    return Machine(MI50, hip_wheel("gfx906"), True, amdsmi_target="gfx9006")
+    return Machine(MI50, hip_wheel(MI50), True, amdsmi_target="gfx9006")
 
 
 def k100_ai() -> Machine:
     """It has no amdsmi."""
     folder = Path("/opt/dtk")
-    flags = Toolkit(DTK, (26, 10), folder, folder, folder, folder).flags(["gfx928"])
-    return Machine(K100_AI, as_built_by_dtk(hip_wheel("gfx928"), flags), True)
+    flags = Toolkit(DTK, (26, 10), folder, folder, folder, folder).flags([K100_AI.chip])
+    return Machine(K100_AI, as_built_by_dtk(hip_wheel(K100_AI), flags), True)
 
 
-def hip_wheel(target: str) -> Wheel:
+def hip_wheel(card: Card) -> Wheel:
     return read_wheel(
         HIP,
-        target,
+        card.row.target,
         cuda_version=None,
         hip_version="7.2.0",
         foreign_packages=_ADD_ONS,

@@ -3,20 +3,33 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tools.base.hardware import table
+
 
 @dataclass(frozen=True)
 class Card:
     name: str
-    chip: str  # its row of the hardware table
+    chip: str  # its name in the hardware table
     capability: tuple[int, int]
     memory_bytes: int
     multiprocessors: int
     shared_memory_bytes: int  # the most that one block can opt in to
     warp_size: int
     triton_target: tuple[str, int | str]  # Triton's backend and architecture
-    # Types that Triton emulates or rejects here, so that no kernel should use them.
-    missing_triton_types: tuple[str, ...]
-    gcn_arch_name: str | None = None  # torch's, for an AMD or Hygon card
+    missing_float8_types: tuple[str, ...]  # by Triton's names
+
+    @property
+    def row(self) -> "table.Chip":
+        return table.CHIPS[self.chip]
+
+    @property
+    def is_hip(self) -> bool:
+        return self.row.toolkit.is_hip
+
+    @property
+    def missing_triton_types(self) -> tuple[str, ...]:
+        """Triton emulates or rejects these here, so no kernel should use them."""
+        return self.missing_float8_types + (() if self.row.has_bfloat16 else ("bf16",))
 
 
 @dataclass(frozen=True)

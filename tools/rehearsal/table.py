@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable
 
-from tabulate import tabulate
-
 from tools.base.checkout import Checkout
+from tools.base.markdown import text_table
 from tools.rehearsal.families import FAMILIES, Family
 from tools.rehearsal.mocked_machine import Record
 from tools.rehearsal.plan import Scenario, problems, scenarios
@@ -33,7 +32,7 @@ def page_with_table(record_of: Callable[[Family, Scenario], Record]) -> str:
     rows = [_row(family, record_of) for family in FAMILIES]
     columns = list(max(rows, key=len))
     cells = [[row.get(column, "n/a") for column in columns] for row in rows]
-    table = tabulate(cells, columns, tablefmt="github")
+    table = text_table(columns, cells)
     page, count = _TABLE.subn(f"{table}\n", PAGE.read_text())
     if count != 1:
         raise ValueError(f"{PAGE} must hold <!-- rehearsal --> and its end mark once")

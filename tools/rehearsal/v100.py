@@ -13,7 +13,7 @@ V100 = Card(
     shared_memory_bytes=96 << 10,
     warp_size=32,
     triton_target=("cuda", 70),
-    missing_triton_types=("bf16", "f8E4M3FN"),
+    missing_float8_types=("f8E4M3FN",),
 )
 
 
@@ -24,7 +24,7 @@ def v100(foreign_packages_installed: bool = True) -> Machine:
 def sm70_wheel() -> Wheel:
     return read_wheel(
         SM70,
-        "sm70",
+        V100.row.target,
         cuda_version="12.6",
         foreign_packages=("flashinfer", "flashinfer_cubin", "flash_attn"),
         dropped_packages=CUDA_13_PACKAGES,

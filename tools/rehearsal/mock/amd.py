@@ -54,9 +54,8 @@ def fake_amdsmi(card: Card, target: str) -> ModuleType:
 def _read_driver(card: Card) -> object:
     from vllm.longtail.doctor import facts
 
-    (chip,) = torch.cuda.get_arch_list()
     cards = (
-        facts.Card(index, card.name, chip, card.memory_bytes, None, card.warp_size)
+        facts.Card(index, card.name, card.chip, card.memory_bytes, None, card.warp_size)
         for index in range(_cards.count)
     )
     return facts.Driver(vendor="AMD", cards=tuple(cards))

@@ -21,6 +21,7 @@ _PRELOADED = (
     "vllm.model_executor.models.qwen3",
     "vllm.model_executor.models.qwen2_vl",
     "vllm.compilation.backends",
+    "vllm.model_executor.layers.quantization.online.base",
     "transformers.models.qwen2_vl.modeling_qwen2_vl",
 )
 
@@ -55,7 +56,7 @@ def _install_mocks(machine: Machine) -> None:
     compiler.install()
     ops.install(machine.wheel)
     tensors.install()
-    if machine.card.gcn_arch_name:
+    if machine.card.is_hip:
         bfloat16.install()
         amd.install(machine)
     else:
@@ -68,7 +69,7 @@ def _install_mocks(machine: Machine) -> None:
         "vllm.model_executor.models.registry", _run_in_subprocess=lambda call: call()
     )
     with suppress(ModuleNotFoundError):  # the unpatched tree has no kernels of ours
-        family = "gcn" if machine.card.gcn_arch_name else "volta"
+        family = machine.card.row.kernel_family
         importlib.import_module("vllm.longtail.kernels").load(family)
     ops.route_our_kernels()
     compiler.trace_patterns()

@@ -2,6 +2,7 @@
 it would write for the card; they are compiled and run like any others."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -21,6 +22,8 @@ from tools.rehearsal.mock import memory
 from tools.rehearsal.mock.runtime import constant, nothing, replace
 from tools.rehearsal.mock.tensors import CardTensors
 
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
 _guards: Any = torch._C._dynamo.guards
 
 
@@ -33,6 +36,17 @@ def _unmocked(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         with _pop_mode_temporarily():
             return function(*args, **kwargs)
+
+    return call
+
+
+def _caching_in(folder: str, compile_fx: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM gives inductor a cache for each model's path, and no path comes twice."""
+
+    @wraps(compile_fx)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        os.environ[_CACHE_VARIABLE] = folder
+        return compile_fx(*args, **kwargs)
 
     return call
 
@@ -64,6 +78,9 @@ def install() -> None:
         (torch._inductor.compile_fx, "compile_fx"),
     ):
         replace(module, **{name: _unmocked(getattr(module, name))})
+    inductor = torch._inductor.compile_fx
+    kept = _caching_in(os.environ[_CACHE_VARIABLE], inductor.compile_fx)
+    replace(inductor, compile_fx=kept)
     replace(_guards.RootGuardManager, add_torch_function_mode_stack_guard=nothing)
     replace(_guards, _empty_strided_cuda=_allocate)
     describe = _describing_the_card(MetaTensorDescriber.describe_tensor)

@@ -70,7 +70,7 @@ def _select(device: Any) -> None:
 def _properties(card: Card) -> SimpleNamespace:
     return SimpleNamespace(
         name=card.name,
-        gcnArchName=card.gcn_arch_name or card.name,
+        gcnArchName=f"{card.chip}:sramecc+:xnack-" if card.is_hip else card.name,
         uuid="0" * 32,
         pci_domain_id=0,
         pci_bus_id=0,
@@ -80,7 +80,7 @@ def _properties(card: Card) -> SimpleNamespace:
         total_memory=card.memory_bytes,
         multi_processor_count=card.multiprocessors,
         warp_size=card.warp_size,
-        shared_memory_per_block=(64 if card.gcn_arch_name else 48) << 10,
+        shared_memory_per_block=(64 if card.is_hip else 48) << 10,
         shared_memory_per_block_optin=card.shared_memory_bytes,
         shared_memory_per_multiprocessor=card.shared_memory_bytes,
         regs_per_multiprocessor=65536,
@@ -104,8 +104,7 @@ def set_free_memory(free_bytes: int) -> None:
 
 
 def _architecture(card: Card) -> str:
-    name = card.gcn_arch_name or "sm_{}{}".format(*card.capability)
-    return name.partition(":")[0]
+    return card.chip if card.is_hip else "sm_{}{}".format(*card.capability)
 
 
 def install(card: Card, wheel: Wheel) -> None:
