@@ -1,5 +1,6 @@
 """The real `vllm` command on a described machine. `run` needs a process of its own."""
 
+import faulthandler
 import os
 import sys
 import time
@@ -161,6 +162,7 @@ def break_attention(fault, card):
 
 
 def run(scenario):
+    faulthandler.disable()  # as for a user, or its lines would be in the report
     os.environ.update(scenario["environment"], HF_HUB_OFFLINE="1")
     sys.path.insert(0, scenario["site"])
     import vllm

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.engine
+
 V100 = ("Tesla V100-SXM2-32GB", (7, 0))
 
 

@@ -11,6 +11,7 @@ from vllm.longtail.doctor import fatbin, gather
 from vllm.longtail.doctor.facts import Driver
 
 
+@pytest.mark.slow
 def test_a_librarys_code_is_what_nvcc_was_asked_for(cuda_library):
     assert fatbin.architectures(cuda_library(70, "sm_70")) == {"sm70"}
     library = cuda_library(80, "sm_80,compute_80")
@@ -18,6 +19,7 @@ def test_a_librarys_code_is_what_nvcc_was_asked_for(cuda_library):
     assert fatbin.architectures(kernels.LIBRARY) == set()
 
 
+@pytest.mark.slow
 def test_a_damaged_library_is_not_understood_and_does_no_harm(cuda_library, tmp_path):
     intact, path = cuda_library(70, "sm_70").read_bytes(), tmp_path / "damaged.so"
     assert fatbin.architectures(path) == set()

@@ -179,6 +179,7 @@ def dcus(machine, tmp_path):
     return run
 
 
+@pytest.mark.engine
 def test_healthy_dcus_are_described_and_pass_the_self_test(dcus):
     result = dcus("doctor", "--json")
     report = json.loads(result.stdout)
@@ -202,6 +203,7 @@ def test_healthy_dcus_are_described_and_pass_the_self_test(dcus):
     assert "wrong-triton" not in [finding["code"] for finding in report["findings"]]
 
 
+@pytest.mark.engine
 def test_an_mi50s_triton_is_judged_by_compiling(dcus):
     mi50 = {"cards": [MI50], "target": "gfx906"}
     result = dcus("doctor", triton_target=("hip", "gfx906", 64), **mi50)
@@ -215,6 +217,7 @@ def test_an_mi50s_triton_is_judged_by_compiling(dcus):
     assert "install --no-deps triton==3.8.0" in result.stdout
 
 
+@pytest.mark.engine
 def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
     printed = (
         "\nrocBLAS error: Cannot read /venv/torch/lib/rocblas/library/"
@@ -229,6 +232,7 @@ def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
     assert finding["command"].startswith("docker pull aiinfos/vllm-gfx906-mobydick:")
 
 
+@pytest.mark.engine
 def test_kernels_that_run_only_256_of_their_threads_fail_the_self_test(dcus):
     result = dcus("doctor", threads=256)
     assert result.returncode == 1
@@ -236,6 +240,7 @@ def test_kernels_that_run_only_256_of_their_threads_fail_the_self_test(dcus):
     assert "Hygon K100-AI, gfx928, 64 GiB, waves of 64" in result.stdout
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("target", "complaint"),
     [("sm70", "make wheel TARGET=gfx928"), ("gfx928.compilecheck", "compile check")],

@@ -26,6 +26,7 @@ def doctors_message(machine, code, changes):
     return str(Finding(**finding))
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("code", "changes"),
     [
@@ -45,6 +46,7 @@ def test_serve_stops_with_the_doctors_message(machine, code, changes):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.engine
 def test_a_home_built_image_is_told_which_package_lacks_sm70_code(
     machine, cuda_library
 ):
@@ -54,6 +56,7 @@ def test_a_home_built_image_is_told_which_package_lacks_sm70_code(
     assert "vllm, in vllm/_C_stable_libtorch.abi3.so, has no sm70 code" in result.stderr
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("changes", [CUDA_13_TORCH, CUDA_12_8_TORCH])
 def test_llm_raises_the_doctors_message(machine, changes):
     result = machine("LLM", **changes)
@@ -65,6 +68,7 @@ def test_llm_raises_the_doctors_message(machine, changes):
     assert "ImportError" not in result.stderr
 
 
+@pytest.mark.engine
 def test_a_healthy_machine_gets_as_far_as_the_model(machine):
     result = machine("LLM")
     assert result.returncode == 70

@@ -18,6 +18,8 @@ import sys
 from pathlib import Path
 from tools.hip import hipify
 
+pytestmark = pytest.mark.slow
+
 torch, folder, undo = sys.argv[1:]
 converter = hipify.import_hipify(Path(torch))
 if undo:

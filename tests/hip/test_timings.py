@@ -11,6 +11,8 @@ from benchmarks import shapes, timings
 from vllm.longtail.kernels.testing.matmul import Weights
 from vllm.longtail import kernels
 
+pytestmark = pytest.mark.slow
+
 kernels.load("gcn")
 timings.Weights = lambda name, shape, device: Weights(name, shape)
 timings.attention_case = timings.matmul_case = lambda *_: None

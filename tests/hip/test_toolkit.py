@@ -16,6 +16,7 @@ from tools.packaging.recipes import RECIPES
 UNBOUNDED = "__global__ void fill(int* p) { p[threadIdx.x] = 1; }\n"
 
 
+@pytest.mark.slow
 def test_the_newest_dtk_is_found_unless_another_is_named(install_dtk, monkeypatch):
     install_dtk("26.04")
     named, newest = install_dtk("26.10"), install_dtk("27.04.1")
@@ -24,6 +25,7 @@ def test_the_newest_dtk_is_found_unless_another_is_named(install_dtk, monkeypatc
     assert toolkit.find_toolkit(["gfx928"]).root == named
 
 
+@pytest.mark.slow
 def test_dtk_26_04_will_do(install_dtk):
     root = install_dtk("26.04.3")
     assert toolkit.find_toolkit(["gfx928"]).root == root
@@ -37,6 +39,7 @@ def test_an_old_dtk_gets_one_message_that_names_the_release_needed(install_dtk):
     assert f"{root} is DTK 25.04, which is too old" in str(error.value)
 
 
+@pytest.mark.slow
 def test_rocm_is_found_but_not_for_hygons_chips(install_dtk, opt):
     root = install_dtk().rename(opt / "rocm")
     (root / ".info/rocm_version").unlink()
@@ -71,6 +74,7 @@ def test_an_old_rocm_names_the_release_needed(opt):
         toolkit.find_toolkit(["gfx906"])
 
 
+@pytest.mark.slow
 def test_a_kernel_without_bounds_may_have_1024_threads(dtk, real_toolkit, tmp_path):
     found = toolkit.find_toolkit(["gfx928"])
     (tmp_path / "fill.hip").write_text(f"#include <hip/hip_runtime.h>\n{UNBOUNDED}")
@@ -80,6 +84,7 @@ def test_a_kernel_without_bounds_may_have_1024_threads(dtk, real_toolkit, tmp_pa
     assert kernel.resources.max_workgroup_size == 1024
 
 
+@pytest.mark.slow
 def test_every_kernel_of_a_dcus_wheel_is_compiled_by_dtk_for_its_chip(
     dtk, packages, tmp_path, monkeypatch
 ):

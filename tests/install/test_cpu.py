@@ -24,6 +24,8 @@ from tests.support.servers import (
 from tools.base.checkout import Checkout
 from tools.checks.any_wheel import check_wheel
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Checkout()
 
 
@@ -115,6 +117,7 @@ def answer_from(environment, *arguments):
     return reply.choices[0].message.content
 
 
+@pytest.mark.engine
 def test_wheel_installs_as_in_an_image_and_serves(wheel, distribution, tmp_path):
     environment = with_only(tmp_path, distribution.requires)
     constraints = tmp_path / "constraints.txt"
@@ -127,6 +130,7 @@ def test_wheel_installs_as_in_an_image_and_serves(wheel, distribution, tmp_path)
     assert "Paris" in answer_from(environment, *ours)
 
 
+@pytest.mark.exhaustive
 def test_git_url_installs_and_serves(tmp_path):
     """It is the last commit that is built, in isolation, as pip does by default."""
     environment = with_only(tmp_path, importlib.metadata.requires("vllm"))

@@ -22,6 +22,8 @@ from vllm.longtail.doctor import fatbin
 from vllm.longtail.hardware.architectures import runs_on
 from vllm.longtail.hardware.table import TARGETS
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Checkout()
 
 

@@ -20,6 +20,7 @@ def make_wheel(folder, target, files):
     return wheel
 
 
+@pytest.mark.slow
 def test_one_run_reports_every_kind_of_problem(build_library, toolkit, tmp_path):
     files = {
         OUR_KERNELS: cuda_library(

@@ -35,6 +35,7 @@ void launch(void* x) {
 """
 
 
+@pytest.mark.slow
 def test_each_kind_of_flaw_is_found_in_real_machine_code(toolkit):
     library = cuda_library(toolkit, SOUND + FLAWED, SM70, "-O3")
     assert inspect_device_code(library, toolkit.cuobjdump).flaws == {
@@ -48,6 +49,7 @@ def test_each_kind_of_flaw_is_found_in_real_machine_code(toolkit):
     assert len(list(check_device_code([library], Exclusions(), toolkit))) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "problems"),
     [

@@ -14,6 +14,8 @@ from tools.extensions.generate import refusal_rows
 from tools.extensions.language import SM70
 from tools.extensions.ops import read_ops
 
+pytestmark = pytest.mark.slow
+
 BINDINGS = """
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>

@@ -20,6 +20,7 @@ target_compile_definitions(answer PRIVATE BASE=${BASE})
 """
 
 
+@pytest.mark.slow
 def test_compile_follows_sources_and_settings(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     source, program = tmp_path / "answer.cpp", tmp_path / "out" / "answer"

@@ -266,6 +266,7 @@ def test_a_release_whose_torch_has_no_volta_build_stops_the_move(checkout, relea
     assert not (checkout.build / "rebase-1.3.0").exists()
 
 
+@pytest.mark.slow
 def test_findings_on_the_real_release_with_planted_news(tmp_path):
     real = rebase_findings.Checkout()
     for entry in real.staged.iterdir():
