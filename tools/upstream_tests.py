@@ -154,6 +154,8 @@ def _prepare_trees(checkout: Checkout, table: Table, folder: Path) -> tuple[Path
         git("archive", f"--output={archive}", history.BASE)
         run(["tar", "-xf", archive, "-C", tree], failure=f"cannot unpack {archive}.")
         archive.unlink()
+        # vLLM picks its platform by the installed version, which this would hide.
+        remove(tree / "vllm.egg-info")
 
     patched = create_once(folder / "patched", export)
     unpatched = create_once(folder / "unpatched", export)

@@ -171,26 +171,44 @@ def test_a_tied_head_may_be_sent_or_not(play, dense):
     play(_send_tied, dense)
 
 
+class PlainModel(torch.nn.Module):
+    """A plugin's model. Upstream's own layers cannot be copied, guarded or not."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(4)
+
+    def load_weights(self, tensors):
+        from vllm.model_executor.models.utils import AutoWeightsLoader
+
+        return AutoWeightsLoader(self).load_weights(tensors)
+
+
+def _as_plain_model(config):
+    create = "vllm.model_executor.model_loader.base_loader.initialize_model"
+    return mock.patch(create, lambda **arguments: PlainModel())
+
+
 def _pickled(model):
     return pickle.loads(pickle.dumps(model))
 
 
 def _load_into_a_copy(duplicate, trained, folder):
-    ((name, norm),) = weights(folder, only="model.norm")
-    before = trained.model.get_parameter(name).clone()
+    name, values = "norm.weight", torch.arange(4.0).half()
     model = duplicate(duplicate(trained.model))
-    assert model.load_weights([(name, norm + 1)]) == {name}
-    assert torch.equal(model.get_parameter(name), (norm + 1).half())
-    assert torch.equal(trained.model.get_parameter(name), before)
+    assert model.load_weights([(name, values)]) == {name}
+    assert torch.equal(model.norm.weight, values)
+    assert not torch.equal(trained.model.norm.weight, values)
     # The original is still a dummy model that nobody has updated, and still guarded.
     assert trained.why_not_ready() is None
-    trained.send([(name, norm)])
-    says(trained.why_not_ready(), "still hold dummy values")
+    trained.send([(name, values)])
+    says(trained.why_not_ready(), "still hold dummy values (1)", "norm.bias")
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled])
 def test_a_copy_of_the_model_loads_weights_of_its_own(play, dense, duplicate):
-    play(functools.partial(_load_into_a_copy, duplicate), dense)
+    scenario = functools.partial(_load_into_a_copy, duplicate)
+    play(scenario, dense, pretend=_as_plain_model)
 
 
 def _send_a_part_unchallenged(trained, folder):
