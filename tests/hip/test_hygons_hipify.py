@@ -8,6 +8,8 @@ import pytest
 from tools.base.checkout import Checkout
 from tools.hip import fake_dtk
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """#include <cuda_runtime.h>
 #if CUDA_VERSION >= 12000 && __CUDA_ARCH__ >= 800
 cudaDeviceProp properties;
@@ -17,8 +19,6 @@ CONVERT = """
 import sys
 from pathlib import Path
 from tools.hip import hipify
-
-pytestmark = pytest.mark.slow
 
 torch, folder, undo = sys.argv[1:]
 converter = hipify.import_hipify(Path(torch))

@@ -11,8 +11,6 @@ from benchmarks import shapes, timings
 from vllm.longtail.kernels.testing.matmul import Weights
 from vllm.longtail import kernels
 
-pytestmark = pytest.mark.slow
-
 kernels.load("gcn")
 timings.Weights = lambda name, shape, device: Weights(name, shape)
 timings.attention_case = timings.matmul_case = lambda *_: None
@@ -22,6 +20,7 @@ for case in filter(None, timings.all_cases()):
 """
 
 
+@pytest.mark.slow
 def test_the_few_row_cases_run():
     output = subprocess.check_output(
         [sys.executable, "-c", PROGRAM], cwd=Checkout().root, text=True
