@@ -208,7 +208,8 @@ def _load_into_a_copy(duplicate, trained, folder):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled])
 def test_a_copy_of_the_model_loads_weights_of_its_own(play, dense, duplicate):
     scenario = functools.partial(_load_into_a_copy, duplicate)
-    play(scenario, dense, pretend=_as_plain_model)
+    # For a direct reload, upstream keeps weak references on the model itself.
+    play(scenario, dense, "layerwise", pretend=_as_plain_model)
 
 
 def _send_a_part_unchallenged(trained, folder):
