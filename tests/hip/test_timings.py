@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tools.base.checkout import Checkout
 
 # A process holds one kernel family. The host executor stands in for the card.
