@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,7 +27,7 @@ def triton_attention(
 ) -> UpstreamEstimate:
     """FLOPs per second in prefill; bytes of fp16 cache per second in decode."""
     shape = model.attention(1, 32 if is_prefill else 1, 32)
-    record = v100.run(partial(run_triton_attention, shape))
+    record = v100.run(run_triton_attention, shape)
     if record.error:
         raise BuildError(f"upstream's Triton attention did not run:\n{record.error}")
     name = "kernel_unified_attention"

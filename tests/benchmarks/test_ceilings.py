@@ -1,7 +1,6 @@
 """The modelled targets hold. Nothing here is timed."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -77,7 +76,7 @@ def run_small_timing_cases():
 
 
 def test_the_timing_cases_run_on_a_mocked_card(v100):
-    record = v100.run(partial(run_small_timing_cases))
+    record = v100.run(run_small_timing_cases)
     assert not record.problems, "\n".join(record.problems)
     timed = [sum(cell.endswith(" us") for cell in row) for row in record.result]
     assert timed == [3, 3, 1, 3, 1]

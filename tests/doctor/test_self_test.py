@@ -73,6 +73,7 @@ def test_our_kernels_pass_in_every_variant(plant):
     assert ran == [name for each in FORMATS for name in matmul_variants(each)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault", "expected"),
     [

@@ -76,7 +76,7 @@ def test_keys_either_side_of_a_page_edge(device, block_size, head_size):
     check(Batch(Shape(lengths, head_size, block_size=block_size), device))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [64, 128]))
 def test_keys_either_side_of_every_tile_and_split_edge(device, head_size):
     counts = [1, *either_side(8, 16, 32, 64, 128, 192)]
     check(Batch(Shape(tuple((1, keys) for keys in counts), head_size), device))

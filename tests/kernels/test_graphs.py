@@ -9,10 +9,11 @@ from tests.kernels.checks import assert_accurate
 from tests.support.parameters import tiered
 from tools.kernels.executor import Executor
 from vllm.longtail.kernels.testing.attention import Batch, Shape
-from vllm.longtail.kernels.testing.matmul import Weights
+from vllm.longtail.kernels.testing.matmul import UNTOUCHED, Weights
+
+pytestmark = pytest.mark.slow
 
 SEQUENCES, TOKENS, MAX_BLOCKS = 4, 48, 80
-UNTOUCHED = 7.0
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
 from tests.support.parameters import tiered
 from vllm.config import ParallelConfig
 
+pytestmark = pytest.mark.slow
+
 EXPERTS, HIDDEN, WIDTH = 4, 128, 384
 # An idle expert, a busy one, and a token of padding.
 ROUTES = torch.tensor([[0, 3], [3, 1], [1, 0], [3, 0], [-1, -1]])
