@@ -5,6 +5,7 @@ import sys
 import sysconfig
 
 import pytest
+import torch
 
 from vllm.longtail import kernels
 from vllm.longtail.doctor import fatbin, gather
@@ -64,3 +65,15 @@ def test_torchvisions_build_is_read_unless_it_has_imported(
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "torchvision", imported)
     assert gather.gather(Driver(), {}).torch.companions.get("torchvision") == expected
+
+
+def test_a_vendors_add_ons_are_read_beside_a_torch_for_hip(monkeypatch, tmp_path):
+    for name in ("flash_attn", "lightop"):
+        info = tmp_path / f"{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0+das\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert gather.gather(Driver(), {}).add_ons == {}
+    monkeypatch.setattr(torch.version, "hip", "7.2.0")
+    add_ons = gather.gather(Driver(), {}).add_ons
+    assert add_ons == {"flash_attn": "1.0+das", "lightop": "1.0+das"}

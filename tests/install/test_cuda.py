@@ -22,7 +22,7 @@ from vllm.longtail.doctor import fatbin
 from vllm.longtail.hardware.architectures import runs_on
 from vllm.longtail.hardware.table import TARGETS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 CHECKOUT = Checkout()
 

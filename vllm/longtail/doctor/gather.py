@@ -25,13 +25,15 @@ _TORCH_PIN = re.compile(r"torch(audio|vision)?==[^;]+")
 _GPU_PACKAGES = re.compile(
     r"nvidia-(cublas|cudnn|nccl)(-cu\d+)?|torchvision|bitsandbytes|xformers"
 )
+# The engine ignores these two as well, though torch or a trainer may import them.
+_ADD_ONS = sorted({*ADD_ONS, "flash_attn", "flashinfer"})
 _LIBRARY = re.compile(r".*\.so(\.\d+)*")
 
 
 def gather(driver: Driver, packages: dict[str, tuple[str, ...]]) -> Facts:
     vendor = nvidia if driver.vendor == "NVIDIA" else amd
     selection = vendor.select(driver.cards, os.environ)
-    add_ons = _versions(ADD_ONS) if torch.version.hip else {}
+    add_ons = _versions(_ADD_ONS) if torch.version.hip else {}
     return Facts(_wheel(), _torch(), driver, selection, _host(), packages, add_ons)
 
 
