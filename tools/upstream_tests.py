@@ -2,6 +2,7 @@
 
 Many of them need a card or a model that is not at hand. So each test that fails is run
 again on upstream's unpatched Python, and only one that passes there counts against us.
+The table names the one exception, a patch without which upstream would not run here.
 """
 
 import argparse
@@ -16,15 +17,17 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from tools.base.cache import create_once, link, locked, remove
+from tools.base.cache import link, locked, remove
 from tools.base.checkout import Checkout
 from tools.base.commands import announce, require, run
 from tools.base.errors import BuildError
 from tools.base.git import Git
-from tools.upstream import history
+from tools.upstream import history, series
 
 TABLE = Path(__file__).parent / "upstream" / "tests.toml"
 _SECONDS_PER_TEST = 600
+# Upstream imports one of these, by what the processor has. Our build makes only `_C`.
+_CPU_LIBRARIES = ("_C", "_C_AVX2", "_C_AVX512")
 _TOKENIZER_FILES = ("merges.txt", "tokenizer.json", "vocab.json")
 
 
@@ -33,6 +36,7 @@ class Table:
     # By patched file: upstream's test files, or why there are none to run.
     tests: dict[str, list[str]]
     untested: dict[str, str]
+    baseline_patch: str
     tokenizer: str
     # By hub name: the fields of the config that stands in for the model's.
     stand_ins: dict[str, dict[str, Any]]
@@ -148,23 +152,37 @@ def _prepare_trees(checkout: Checkout, table: Table, folder: Path) -> tuple[Path
     if not installed.is_dir():
         raise BuildError(f"{installed} is not there. Run `make dev` first.")
 
-    def export(tree: Path) -> None:
-        tree.mkdir()
-        archive = tree / "release.tar"
-        git("archive", f"--output={archive}", history.BASE)
-        run(["tar", "-xf", archive, "-C", tree], failure=f"cannot unpack {archive}.")
-        archive.unlink()
-        # vLLM picks its platform by the installed version, which this would hide.
-        remove(tree / "vllm.egg-info")
-
-    patched = create_once(folder / "patched", export)
-    unpatched = create_once(folder / "unpatched", export)
+    patched, unpatched = folder / "patched", folder / "unpatched"
+    archive = folder / "release.tar"
+    folder.mkdir(exist_ok=True)
+    git("archive", f"--output={archive}", history.BASE)
+    for tree, left_out in ((patched, ["--exclude=vllm"]), (unpatched, [])):
+        tree.mkdir(exist_ok=True)
+        # vLLM picks its platform by the installed version, which the egg-info hides.
+        options = ["--anchored", "--exclude=vllm.egg-info", *left_out]
+        command = ["tar", *options, "-xf", str(archive), "-C", str(tree)]
+        run(command, failure=f"cannot unpack {archive}. Check that the disk has room.")
+    archive.unlink()
     link(patched / "vllm", installed)
-    # Only the Python differs. Both use the libraries that our build compiled.
-    for library in installed.glob("*.so*"):
-        link(unpatched / "vllm" / library.name, library)
+    for name in _CPU_LIBRARIES:
+        link(unpatched / "vllm" / f"{name}.abi3.so", installed / "_C.abi3.so")
+    patch = series.read_text(checkout.patches, table.baseline_patch)
+    git("apply", "--unsafe-paths", f"--directory={unpatched}", stdin=patch)
     _write_stand_ins(table, folder / "hub", (patched, unpatched))
     return patched, unpatched
+
+
+def _check_baseline(unpatched: Path) -> None:
+    """A baseline that fails every test would excuse every failure of ours."""
+    script = "from vllm.config import VllmConfig; VllmConfig()"
+    run(
+        _without_network([sys.executable, "-P", "-c", script]),
+        env=_environment(unpatched),
+        quiet=True,
+        failure=f"upstream's Python in {unpatched} cannot configure an engine here, so "
+        "it is no baseline. These tests need the cpu target (`make dev TARGET=cpu`), "
+        f"and a baseline_patch in {TABLE} that is enough to run it.",
+    )
 
 
 def _write_stand_ins(table: Table, hub: Path, trees: Iterable[Path]) -> None:
@@ -204,11 +222,12 @@ def main() -> None:
     folder = checkout.build / "upstream-tests" / checkout.pin.version
     failed = []
     with locked(folder):
-        trees = _prepare_trees(checkout, table, folder)
+        patched, unpatched = _prepare_trees(checkout, table, folder)
+        _check_baseline(unpatched)
         announce(f"Running {len(files)} test files. Logs are in {folder / 'logs'}")
         for file in files:
             logs = folder / "logs" / file.removesuffix(".py").replace("/", ".")
-            comparison = compare(file, *trees, logs)
+            comparison = compare(file, patched, unpatched, logs)
             print(f"{file}: {comparison}", *comparison.faults, sep="\n  ", flush=True)
             if comparison.faults:
                 failed.append(file)
