@@ -144,7 +144,7 @@ def test_the_mocks_block_sizes_are_those_of_upstreams_launchers(op, threads):
     (found,) = filter(None, map(function.search, sources))
     macros = re.findall(r"^#define (\w+)((?:.*\\\n)*.*)", found.string, re.M)
     launcher = found[0] + "".join(body for name, body in macros if name in found[0])
-    sizes = re.findall(r"\b(?:block|block_size|threads)\b[^;]*", launcher)
+    sizes = re.findall(r"(?:dim3 block\(|max_block_size =|threads =)[^;]*", launcher)
     assert max(map(int, re.findall(r"\b\d+\b", " ".join(sizes)))) == threads
 
 
