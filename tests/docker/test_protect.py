@@ -8,6 +8,8 @@ import pytest
 from tests.support.environments import output_of, with_only
 from tools.base.checkout import Checkout
 
+pytestmark = pytest.mark.slow
+
 DOCKER = Checkout().root / "docker"
 OURS = "0.36.0+longtail1.sm70"
 VENDORS = {"numpy-1.26.4", "torch-2.14.0", "triton-3.8.0"}

@@ -91,7 +91,7 @@ def _read_rows(table: dict[str, Any]) -> tuple[dict[str, Chip], dict[str, Target
     for name, row in table["chips"].items():
         target = row.get("target", name)
         toolkit = toolkits[target_rows[target]["toolkit"]]
-        fields = _with_tuples(row) | {"target": target, "toolkit": toolkit}
+        fields = _with_tuples(row | {"target": target, "toolkit": toolkit})
         chips[name] = Chip(name=name, **fields)
     targets = {
         name: Target(
