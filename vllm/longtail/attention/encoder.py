@@ -18,7 +18,7 @@ def our_backend(
 ) -> AttentionBackendEnum | None:
     """Which of ours an encoder takes, if any. Raises if it is asked to and cannot."""
     choice = requested or default_backend()
-    if choice not in OUR_BACKENDS:
+    if choice is None or choice not in OUR_BACKENDS:
         return None
     backend = choice.get_class()
     config = get_current_vllm_config_or_none()

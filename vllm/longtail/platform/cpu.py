@@ -44,12 +44,6 @@ class Avx2Platform(CpuPlatform):
             ) from error
 
     @classmethod
-    def uses_standalone_cpu_model_runner(cls) -> bool:
-        from vllm.triton_utils import HAS_TRITON
-
-        return not HAS_TRITON
-
-    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         """Compile only when asked to: on a few cores it takes minutes."""
         from vllm.config import CompilationMode
