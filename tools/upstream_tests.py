@@ -116,7 +116,12 @@ def _run_pytest(tree: Path, file: str, logs: Path, *options: str) -> Results:
     outcomes: dict[str, set[str]] = {}
     for case in ElementTree.parse(report).iter("testcase"):
         name = f"{case.get('classname')}::{case.get('name')}"
-        outcomes.setdefault(name, set()).update(child.tag for child in case)
+        # Upstream's LoRA tests end by shutting down Ray, which is not installed.
+        outcomes.setdefault(name, set()).update(
+            child.tag
+            for child in case
+            if not child.get("message", "").startswith("failed on teardown")
+        )
     failed = {name for name, tags in outcomes.items() if tags & {"failure", "error"}}
     ran = {name for name, tags in outcomes.items() if "skipped" not in tags}
     return Results(frozenset(ran - failed), frozenset(failed), status in (0, 1))

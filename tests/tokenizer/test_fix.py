@@ -44,7 +44,7 @@ from vllm.longtail.tokenizer import copying
 from vllm.longtail.tokenizer.fix import write_fixed_copy
 
 # The last release of transformers 4, and one from before its newer file formats.
-OLD_RELEASES = ("4.57.6", "4.40.2")
+OLD_RELEASES = ("4.57.6", pytest.param("4.40.2", marks=pytest.mark.exhaustive))
 PROBED = [*TEXTS, "a<|image|> b<|end|>c </s> d [SEP]"]
 
 

@@ -180,7 +180,11 @@ def test_modelscope_name(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "neither a folder")]
+    ("code", "words"),
+    [
+        ("GatedRepo", "is gated"),
+        pytest.param("RepoNotFound", "neither a folder", marks=pytest.mark.exhaustive),
+    ],
 )
 @pytest.mark.slow
 def test_a_gated_repository_is_not_taken_for_a_typo(tmp_path, code, words):

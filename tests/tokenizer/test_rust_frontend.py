@@ -30,7 +30,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 SWITCH = "VLLM_USE_RUST_FRONTEND"
 # Each way to ask for Rust that leaves no other choice.
-DEMANDS = [("1",), ("1", "--headless"), ("auto", "--grpc-port=50051")]
+DEMANDS = [("1",), ("auto", "--grpc-port=50051")]
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,26 @@ def test_a_tokenizer_that_is_not_read_is_not_judged(tmp_path, chosen, flag):
     assert chosen(model(tmp_path, damaged_model), "1", flag) == "rust"
 
 
-@pytest.mark.engine
+def configure_headless(folder):
+    from vllm.engine.arg_utils import EngineArgs
+
+    EngineArgs(str(folder)).create_engine_config(headless=True)
+
+
+def test_a_headless_engine_for_rust(tmp_path, warm_cpu):
+    def start(folder, switch):
+        warm_cpu.call(configure_headless, folder, environment={SWITCH: switch})
+
+    start(model(tmp_path / "sound", sound), "1")
+    start(damaged := model(tmp_path / "damaged", damaged_model), "0")
+    with pytest.raises(ValueError, match=f"`vllm tokenizer fix {damaged} "):
+        start(damaged, "1")
+    update(tmp_path / "sound" / MODEL_CONFIG, vocab_size=600)
+    with pytest.raises(CheckpointError, match="embedding of 600 rows"):
+        start(tmp_path / "sound", "1")
+
+
+@pytest.mark.exhaustive
 def test_the_rust_program_gets_no_engine(tmp_path, vllm_rs):
     folder = model(tmp_path / "model", sound)
     tokenizer = model(tmp_path / "tokenizer", with_bos_in_the_settings_alone)

@@ -24,7 +24,10 @@ def test_the_healthy_model_passes(found):
     assert prompts == ["text, prompt", "text", "chat", "text again"]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault",
+    [FAULTS[0], *(pytest.param(f, marks=pytest.mark.exhaustive) for f in FAULTS[1:])],
+)
 def test_wrong_numbers_are_caught(found, fault):
     verdict = judge(found.planted[fault])
     print(verdict)

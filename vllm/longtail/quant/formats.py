@@ -108,13 +108,16 @@ def with_numeric_scales(
     weights: Iterable[tuple[str, torch.Tensor]], model: "ModelConfig"
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """For upstream's FP8 layers. Its 4-bit experts expect their scales as bytes."""
-    stored = model.model_arch_config.quantization_config or {}
-    experts = stored.get("store_dtype") or stored.get("expert_dtype") or "fp8"
     for name, tensor in weights:
         is_bytes = name.endswith(_FLOAT8_SCALES) and tensor.dtype == torch.uint8
-        is_4_bit = experts != "fp8" and ".experts." in name
-        decode = is_bytes and model.quantization == "fp8" and not is_4_bit
-        yield name, as_numbers(tensor) if decode else tensor
+        yield name, as_numbers(tensor) if is_bytes and _is_fp8(name, model) else tensor
+
+
+def _is_fp8(name: str, model: "ModelConfig") -> bool:
+    stored = model.model_arch_config.quantization_config or {}
+    experts = stored.get("store_dtype") or stored.get("expert_dtype") or "fp8"
+    is_4_bit = experts != "fp8" and ".experts." in name
+    return model.quantization == "fp8" and not is_4_bit
 
 
 def _outputs_first(scheme: Scheme, stored: torch.Tensor) -> torch.Tensor:

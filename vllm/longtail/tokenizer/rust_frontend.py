@@ -24,10 +24,15 @@ from .verify import PROBES, backend_of
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 
-def why_not_rust(args: Namespace, model: "ModelConfig") -> str | None:
+def why_not_rust(
+    args: "Namespace | EngineArgs", model: "ModelConfig | None"
+) -> str | None:
     """Raises as the Python front end would, if the tokenizer is refused."""
+    if model is None:  # upstream's facts about a model need not include its config
+        return None
     tokenizer = None
     if not (model.skip_tokenizer_init or args.tokens_only):
         tokenizer = cached_tokenizer_from_config(model)
@@ -49,7 +54,7 @@ def why_not_rust(args: Namespace, model: "ModelConfig") -> str | None:
     )
 
 
-def check_headless_engine(args: Namespace, model: "ModelConfig") -> None:
+def check_headless_engine(args: "EngineArgs", model: "ModelConfig") -> None:
     """`vllm-rs serve` has chosen itself by the time that it starts an engine."""
     if reason := why_not_rust(args, model):
         raise ValueError(
