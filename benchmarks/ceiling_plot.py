@@ -1,6 +1,5 @@
 """The plot of docs/performance.md: for each kind of work, its lowest ceiling."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,21 +50,37 @@ def plot(rows_of: Mapping[Card, Sequence[Row]], path: Path) -> None:
 def _draw(
     axes: Axes, rows: Sequence[Row], unit: float, limit: float, limit_name: str
 ) -> None:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.kind].append(row)
+    groups = _by_kind(rows)
     for place, members in enumerate(groups.values()):
         rates = {_OURS: min(row.ours.rate for row in members)}
         if upstream := [row.upstream.rate for row in members if row.upstream]:
             rates[_UPSTREAM] = min(upstream)
         for index, (color, rate) in enumerate(rates.items()):
             middle = place + 0.4 * (index - (len(rates) - 1) / 2)
-            bar = axes.barh(middle, rate / unit, 0.4, color=color)
+            axes.barh(middle, min(rate, limit) / unit, 0.4, color=color)
+            # What lies past the card's limit cannot be reached, so it is pale.
+            whole = axes.barh(middle, rate / unit, 0.4, color=color, alpha=0.25)
             backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-            axes.bar_label(bar, fmt="{:,.0f}", padding=3, fontsize=8, bbox=backing)
-    axes.axvline(limit / unit, color=_LIMIT, linestyle="--", linewidth=1)
-    label = f" {limit_name}: {limit / unit:,.4g}"
-    axes.text(limit / unit, -0.7, label, color=_LIMIT, fontsize=8, va="center")
+            axes.bar_label(whole, fmt="{:,.0f}", padding=3, fontsize=8, bbox=backing)
+    axes.axvline(limit / unit, color=_LIMIT, linestyle="--", linewidth=1, zorder=0)
+    axes.annotate(
+        f"{limit_name}: {limit / unit:,.4g}",
+        (limit / unit, -0.7),
+        (4, 0),
+        textcoords="offset points",
+        color=_LIMIT,
+        fontsize=8,
+    )
     axes.set_yticks(range(len(groups)), list(groups))
     axes.set_ylim(len(groups) - 0.5, -0.95)
     axes.set_xlim(0, 1.2 * axes.get_xlim()[1])
+
+
+def _by_kind(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Each kernel's kinds together, and among them the smaller numbers first."""
+    kernels = [row.kind.partition(",")[0] for row in rows]
+    kinds = sorted(
+        {row.kind for row in rows},
+        key=lambda kind: (kernels.index(kind.partition(",")[0]), len(kind), kind),
+    )
+    return {kind: [row for row in rows if row.kind == kind] for kind in kinds}
