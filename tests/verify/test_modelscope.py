@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from tests.support.servers import ENGINE_ENVIRONMENT
 from tests.tools.mirror import self_signed, serve_mirror
 from tests.verify.recordings import SMALL

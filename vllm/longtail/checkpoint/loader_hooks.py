@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -82,10 +82,15 @@ def repaired_weights(
             yield new, tensor
 
 
+def _adapter_of(model_config: object) -> list[Any] | None:
+    """Its name and revision. To read weights, a config need only name their folder."""
+    return getattr(getattr(model_config, "hf_config", None), ADAPTER_FIELD, None)
+
+
 def _adapter_updates(
     model_config: ModelConfig, tensors: Header, load: LoadConfig
 ) -> dict[str, Update]:
-    if not (adapter := getattr(model_config.hf_config, ADAPTER_FIELD, None)):
+    if not (adapter := _adapter_of(model_config)):
         return {}
     name, revision = adapter
     if (store := _store(name, revision, load)) is None:
@@ -117,7 +122,7 @@ def weight_repairs(
     files: WeightFiles, model: torch.nn.Module, model_config: ModelConfig
 ) -> list[Repair]:
     repairs = files.repairs + vars(model).get(_RENAMING, Renaming()).repairs
-    if adapter := getattr(model_config.hf_config, ADAPTER_FIELD, None):
+    if adapter := _adapter_of(model_config):
         detail = f"merged the adapter {quote(adapter[0], 200)} into this, its base"
         repairs.append(Repair(Kind.WEIGHTS, ADAPTER_CONFIG, detail))
     return repairs
