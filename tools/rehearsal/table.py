@@ -30,7 +30,8 @@ def _row(
 
 def page_with_table(record_of: Callable[[Family, Scenario], Record]) -> str:
     rows = [_row(family, record_of) for family in FAMILIES]
-    columns = list(max(rows, key=len))
+    widest = max(rows, key=len)
+    columns = list(widest)
     cells = [[row.get(column, "n/a") for column in columns] for row in rows]
     table = text_table(columns, cells)
     page, count = _TABLE.subn(f"{table}\n", PAGE.read_text())
