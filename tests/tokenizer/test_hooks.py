@@ -234,6 +234,7 @@ def test_subfolder(tmp_path):
     assert_chat_model(load_repaired(tmp_path, subfolder="speech"), reference)
 
 
+@pytest.mark.slow
 def test_other_readers_of_the_config(tmp_path):
     chat_model(tmp_path, model_max_length=77, processor_class="HouseProcessor")
     (tmp_path / CONFIG).write_text((tmp_path / CONFIG).read_text("utf-8"), "utf-16")

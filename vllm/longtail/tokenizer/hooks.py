@@ -49,11 +49,8 @@ def repairing(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
 
 def embedding_rows_of(model_config: object) -> int | None:
     """None for a config that only names a tokenizer, whose own folder then tells."""
-    from vllm.config import ModelConfig
-
-    if isinstance(model_config, ModelConfig):
-        return model_config.get_vocab_size()
-    return None
+    get_vocab_size = getattr(model_config, "get_vocab_size", None)
+    return get_vocab_size() if get_vocab_size else None
 
 
 def with_repaired_tokenizer(get_processor: Callable[..., Any]) -> Callable[..., Any]:
