@@ -69,7 +69,7 @@ def _shared(process):
 @cache
 def cpu():
     """Has imported the cpu engine and its server."""
-    return _shared(WarmProcess("cpu", _prepare_cpu, _CPU_VARIABLES))
+    return _shared(WarmProcess("cpu", prepare_cpu, _CPU_VARIABLES))
 
 
 @cache
@@ -91,7 +91,7 @@ def vllm(*arguments):
     main()
 
 
-def _prepare_cpu():
+def prepare_cpu():
     warm_process.import_all(_CPU_MODULES)
     # Upstream would start a new Python for each of these, and import everything again.
     sys.modules["vllm.envs"].VLLM_WORKER_MULTIPROC_METHOD = "fork"

@@ -4,8 +4,8 @@ image, with the same tokens and log-probabilities."""
 import pytest
 
 from tests.support.servers import SMALL_VISION_MODEL
-from tests.verify.recordings import judge, record
 from tests.verify.models import ONE_TILE, OUR_ATTENTION
+from tests.verify.recordings import judge, record
 from tests.vision import checkpoints
 from vllm.longtail.verify.prompts import NEW_TOKENS
 
