@@ -50,6 +50,8 @@ class Avx2Platform(CpuPlatform):
         from vllm.config.utils import is_runtime_default
         from vllm.config.vllm import OptimizationLevel
 
+        if vllm_config.model_config is None:
+            return
         compilation = vllm_config.compilation_config
         is_asked = vllm_config.optimization_level > OptimizationLevel.O2
         if is_runtime_default(compilation.mode) and not is_asked:
