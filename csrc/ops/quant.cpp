@@ -1,4 +1,5 @@
 // The weight-only matrix ops, on libtorch's stable ABI. docs/dev/kernels.md describes them.
+#include <algorithm>
 #include <bit>
 #include <stdexcept>
 #include <string>
@@ -67,7 +68,39 @@ Half* matrix(const char* name, const Tensor& tensor, const Tensor& peer, int wid
   return argument.has_rows(width_step * sizeof(Half)).data<Half>();
 }
 
-// Fills in all but the routing. `experts` is absent for a dense layer.
+// `experts` is absent for a dense layer.
+Weights describe_weights(const Tensor& peer, const std::string& format, const Tensor& weight,
+                         const OptionalTensor& scales, const OptionalTensor& zeros,
+                         int64_t group_size, std::optional<int64_t> experts, int64_t columns,
+                         int64_t inner) {
+  Weights weights{};
+  weights.inner = to_int(inner, "the inner dimension");
+  weights.columns = to_int(columns, "the number of columns");
+  weights.format = format_named(format);
+  const std::optional<Packing> packing = packing_of(weights.format);
+  if (!packing) {
+    STD_TORCH_CHECK(!scales && !zeros, "fp16 weights take no scales and no zeros");
+    weights.data = contiguous<Half8>("weight", weight, peer, ScalarType::Half, experts,
+                                     {weights.columns, weights.inner});
+    return weights;
+  }
+
+  const int64_t pieces = weights.steps() * packing->pieces_per_step;
+  const int64_t piece_size = sizeof(Half8) / weight.element_size();
+  weights.data = contiguous<Half8>("weight", weight, peer, packing->type, experts,
+                                   {weights.panels(), pieces, kPanelColumns, piece_size});
+  set_groups(weights, group_size);
+  const std::vector<int64_t> per_group{weights.panels(), weights.groups, kPanelColumns};
+  STD_TORCH_CHECK(scales, "quantized weights need scales");
+  weights.scales = contiguous<Half>("scales", *scales, peer, ScalarType::Half, experts, per_group);
+  if (zeros) {
+    STD_TORCH_CHECK(packing->takes_zeros, format, " weights take no zeros");
+    weights.zeros = contiguous<uint8_t>("zeros", *zeros, peer, ScalarType::Byte, experts, per_group);
+  }
+  return weights;
+}
+
+// Fills in all but the routing.
 MatmulParams describe(const Tensor& output, const Tensor& input, const std::string& format,
                       const Tensor& weight, const OptionalTensor& scales,
                       const OptionalTensor& zeros, int64_t group_size, const OptionalTensor& bias,
@@ -79,32 +112,10 @@ MatmulParams describe(const Tensor& output, const Tensor& input, const std::stri
   params.output_stride = to_int(output.stride(0), "output's stride");
   params.rows = to_int(output.size(0), "the number of rows");
 
-  Weights& weights = params.weights;
-  weights.inner = to_int(input.size(1), "input's width");
-  weights.columns = to_int(output.size(1), "output's width");
-  weights.format = format_named(format);
+  params.weights = describe_weights(input, format, weight, scales, zeros, group_size, experts,
+                                    output.size(1), input.size(1));
   if (bias) {
-    params.bias = contiguous<Half>("bias", *bias, input, ScalarType::Half, experts, {weights.columns});
-  }
-  const std::optional<Packing> packing = packing_of(weights.format);
-  if (!packing) {
-    STD_TORCH_CHECK(!scales && !zeros, "fp16 weights take no scales and no zeros");
-    weights.data = contiguous<Half8>("weight", weight, input, ScalarType::Half, experts,
-                                     {weights.columns, weights.inner});
-    return params;
-  }
-
-  const int64_t pieces = weights.steps() * packing->pieces_per_step;
-  const int64_t piece_size = sizeof(Half8) / weight.element_size();
-  weights.data = contiguous<Half8>("weight", weight, input, packing->type, experts,
-                                   {weights.panels(), pieces, kPanelColumns, piece_size});
-  set_groups(weights, group_size);
-  const std::vector<int64_t> per_group{weights.panels(), weights.groups, kPanelColumns};
-  STD_TORCH_CHECK(scales, "quantized weights need scales");
-  weights.scales = contiguous<Half>("scales", *scales, input, ScalarType::Half, experts, per_group);
-  if (zeros) {
-    STD_TORCH_CHECK(packing->takes_zeros, format, " weights take no zeros");
-    weights.zeros = contiguous<uint8_t>("zeros", *zeros, input, ScalarType::Byte, experts, per_group);
+    params.bias = contiguous<Half>("bias", *bias, input, ScalarType::Half, experts, {output.size(1)});
   }
   return params;
 }
@@ -132,11 +143,14 @@ void weight_only_matmul(Tensor& output, const Tensor& input, const std::string& 
 
 #ifdef LONGTAIL_FAMILY_GCN
 void few_row_matmul(Tensor& output, const Tensor& input, const Tensor& weight,
-                    const OptionalTensor& bias) {
+                    const OptionalTensor& bias, const OptionalString& variant) {
+  // The others write columns in pairs.
+  STD_TORCH_CHECK(!variant || variant->starts_with("fp16_few_rows"),
+                  "variant must begin with fp16_few_rows, unlike ", *variant);
   const MatmulParams params = describe(output, input, "fp16", weight, {}, {}, 0, bias, {}, 1);
   STD_TORCH_CHECK(params.rows <= kMaxFewRows, "output must have at most ", kMaxFewRows,
                   " rows, not ", params.rows);
-  run_dense(params, input, std::nullopt);
+  run_dense(params, input, variant);
 }
 #endif
 
@@ -165,6 +179,29 @@ void expert_matmul(Tensor& output, const Tensor& input, const std::string& forma
   run(params, input, variant);
 }
 
+void dequantize(Tensor& output, const std::string& format, const Tensor& weight,
+                const Tensor& scales, const OptionalTensor& zeros, int64_t group_size) {
+  STD_TORCH_CHECK(packing_of(format_named(format)), format, " weights are not quantized");
+  Half* values = matrix("output", output, output, kHalvesPerChunk);
+  STD_TORCH_CHECK(output.is_contiguous(), "output must be contiguous");
+  const Weights weights = describe_weights(output, format, weight, scales, zeros, group_size, {},
+                                           output.size(0), output.size(1));
+  if (weights.columns > 0) launch_dequantize(values, weights, DeviceScope(output).stream);
+}
+
+std::string default_matmul_variant(const Tensor& peer, const std::string& format, int64_t rows,
+                                   int64_t columns, int64_t inner, int64_t experts, int64_t top_k) {
+  STD_TORCH_CHECK((experts > 0) == (top_k > 0), "experts and top_k must be given together");
+  MatmulParams params{};
+  params.routing.tokens = to_int(rows, "rows");
+  params.routing.experts = to_int(experts, "experts");
+  params.rows = to_int(rows * std::max(to_int(top_k, "top_k"), 1), "the number of routes");
+  params.weights.format = format_named(format);
+  params.weights.columns = to_int(columns, "columns");
+  params.weights.inner = to_int(inner, "inner");
+  return default_variant_name(params, DeviceScope(peer).stream);
+}
+
 std::vector<std::string> matmul_variants(const std::string& format) {
   return variant_names(format_named(format));
 }
@@ -186,17 +223,26 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longtail, library) {
   library.def("expert_matmul(" LONGTAIL_MATMUL_ARGUMENTS
               ", Tensor expert_ids, Tensor? route_weights=None, Tensor? bias=None, "
               "str? variant=None) -> ()");
+  library.def(
+      "dequantize(Tensor(a!) output, str format, Tensor weight, Tensor scales, Tensor? zeros, "
+      "int group_size) -> ()");
+  library.def(
+      "default_matmul_variant(Tensor peer, str format, int rows, int columns, int inner, "
+      "int experts=0, int top_k=0) -> str");
   library.def("matmul_variants(str format) -> str[]");
   library.def("matmul_tile(str format, str variant) -> int[]");
 #ifdef LONGTAIL_FAMILY_GCN
   library.def(
-      "few_row_matmul(Tensor(a!) output, Tensor input, Tensor weight, Tensor? bias=None) -> ()");
+      "few_row_matmul(Tensor(a!) output, Tensor input, Tensor weight, Tensor? bias=None, "
+      "str? variant=None) -> ()");
 #endif
 }
 
 LONGTAIL_REGISTER_KERNELS(library) {
   library.impl("weight_only_matmul", TORCH_BOX(&weight_only_matmul));
   library.impl("expert_matmul", TORCH_BOX(&expert_matmul));
+  library.impl("dequantize", TORCH_BOX(&dequantize));
+  library.impl("default_matmul_variant", TORCH_BOX(&default_matmul_variant));
 #ifdef LONGTAIL_FAMILY_GCN
   library.impl("few_row_matmul", TORCH_BOX(&few_row_matmul));
 #endif

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "quant/dequantize.h"
+
 #ifdef LONGTAIL_FAMILY_GCN
 #include "quant/gcn/variants.h"
 #else
@@ -17,7 +19,7 @@ bool needs_sorting(const MatmulParams& params) {
 }
 
 int rows_per_expert(const MatmulParams& params) {
-  if (!params.routing.expert_ids) return params.rows;
+  if (params.routing.experts == 0) return params.rows;
   // Routing is uneven, and a second tile reads the expert's weights again.
   const int mean = ceil_div(params.rows, params.routing.experts);
   return min_of(params.routing.tokens, mean + max_of(2, mean / 2));
@@ -80,6 +82,23 @@ std::vector<std::string> variant_names(Format format) {
 
 BlockTile tile_of(Format format, const std::string& variant_name) {
   return variant_named(format, variant_name).tile;
+}
+
+std::string default_variant_name(const MatmulParams& params, const arch::Stream& stream) {
+  return choose_variant(params, stream.multiprocessors()).name();
+}
+
+void launch_dequantize(Half* output, const Weights& weights, const arch::Stream& stream) {
+  with_format(weights.format, [&](auto type) {
+    if constexpr (decltype(type)::kIsPacked) {
+      using Tile = DequantizeTiling<decltype(type)>;
+      const LaunchShape shape{{weights.panels() * Tile::stages(weights)},
+                              Tile::kThreads,
+                              sizeof(typename Tile::SharedMemory)};
+      stream.launch("dequantize", dequantize<Tile>, shape,
+                    DequantizeParams{reinterpret_cast<Half8*>(output), weights});
+    }
+  });
 }
 
 void launch_matmul(MatmulParams params, const std::optional<std::string>& variant_name,

@@ -23,6 +23,12 @@ Format format_named(const std::string& name);
 std::vector<std::string> variant_names(Format format);
 BlockTile tile_of(Format format, const std::string& variant_name);
 
+// Reads only the sizes in `params`.
+std::string default_variant_name(const MatmulParams& params, const arch::Stream& stream);
+
+// `weights` are packed, and `output` is [column][inner].
+void launch_dequantize(Half* output, const Weights& weights, const arch::Stream& stream);
+
 // With no name, the shape decides the variant. Sets params.routing's sorted_routes
 // and tiles itself.
 void launch_matmul(MatmulParams params, const std::optional<std::string>& variant_name,

@@ -27,6 +27,18 @@ def test_few_rows_of_any_shape(device, rows, columns, inner):
     check(rows, columns, inner, device)
 
 
+@pytest.mark.parametrize("variant", [f"fp16_few_rows{n}" for n in (1, 4, 8, 16)])
+def test_every_few_row_variant(device, variant):
+    weights = Weights("fp16", (19, 520), device=device)
+    check_product(FewRowProduct(weights, 9, with_bias=True), variant=variant)
+
+
+def test_few_rows_refuse_a_tiled_variant(device):
+    product = FewRowProduct(Weights("fp16", (19, 64), device=device), 2)
+    with pytest.raises(RuntimeError, match="must begin with fp16_few_rows"):
+        product.run(product.new_output(), variant="fp16_rows16")
+
+
 def test_few_rows_rerun_bit_equal(device):
     assert torch.equal(check(3, 40, 4096, device), check(3, 40, 4096, device))
 

@@ -79,6 +79,19 @@ def test_shapes_choose_just_the_variants_that_are_listed(executor, format):
 
 
 @pytest.mark.no_card
+@pytest.mark.parametrize("tokens", [1, 9, 40, 700])
+def test_the_default_variant_is_the_one_launched(executor, tokens):
+    default = torch.ops.longtail.default_matmul_variant
+    dense = DenseProduct(Weights("int4", (4096, 64)), tokens)
+    experts = ExpertProduct(Weights("int4", (8, 64, 128)), random_routes(tokens, 2, 8))
+    for product, sizes in ((dense, (4096, 64)), (experts, (64, 128, 8, 2))):
+        with executor.recording():
+            product.run(product.new_output())
+        name = default(product.input, "int4", tokens, *sizes)
+        assert executor.last_variant(product.op) == name
+
+
+@pytest.mark.no_card
 def test_a_named_variant_is_the_one_launched(executor):
     product = DenseProduct(Weights("int8", (32, 32)), 1)
     for name in matmul_variants("int8"):
