@@ -1,6 +1,7 @@
 #include "attention/launch.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "attention/cache_write.h"
 #include "attention/decode/kernel.h"
@@ -70,38 +71,72 @@ constexpr Kernels kVariant{prefill_attention<head_dims, Chunk, adjusts_scores>,
                            decode_attention<decode::compiled_dims(head_dims), Chunk, adjusts_scores>};
 
 template <int head_dims>
-Kernels kernels_at(const AttentionParams& params) {
-  const bool adjusts_scores = params.soft_cap != 0 || params.alibi_slopes;
-  if (params.cache.is_float8) {
-    return adjusts_scores ? kVariant<head_dims, Byte8, true> : kVariant<head_dims, Byte8, false>;
+Kernels kernels_at(VariantKey key) {
+  if (key.is_float8) {
+    return key.adjusts_scores ? kVariant<head_dims, Byte8, true> : kVariant<head_dims, Byte8, false>;
   }
-  return adjusts_scores ? kVariant<head_dims, Half8, true> : kVariant<head_dims, Half8, false>;
+  return key.adjusts_scores ? kVariant<head_dims, Half8, true> : kVariant<head_dims, Half8, false>;
 }
 
-// The narrowest that hold the head.
+struct Variant {
+  std::string name;
+  Kernels kernels;
+};
+
+// Those of the narrowest compiled size that holds the head.
 template <int head_dims, int... wider>
-Kernels choose_kernels(const AttentionParams& params, std::integer_sequence<int, head_dims, wider...>) {
+std::vector<Variant> variants_for(VariantKey key, std::integer_sequence<int, head_dims, wider...>) {
   if constexpr (sizeof...(wider) == 0) {
     static_assert(head_dims == kMaxHeadSize);
-  } else if (params.head_size > head_dims) {
-    return choose_kernels(params, std::integer_sequence<int, wider...>{});
+  } else if (key.head_size > head_dims) {
+    return variants_for(key, std::integer_sequence<int, wider...>{});
   }
-  return kernels_at<head_dims>(params);
+  const std::string name = "head" + std::to_string(head_dims) + (key.is_float8 ? "_fp8" : "_fp16") +
+                           (key.adjusts_scores ? "_adjusted" : "");
+  return {{name, kernels_at<head_dims>(key)}};
+}
+
+Variant choose_variant(const AttentionParams& params, const std::optional<std::string>& name) {
+  const VariantKey key{params.head_size, params.cache.is_float8,
+                       params.soft_cap != 0 || params.alibi_slopes};
+  std::string known;
+  for (const Variant& variant : variants_for(key, prefill::HeadSizes{})) {
+    if (!name || variant.name == *name) return variant;
+    known += (known.empty() ? "" : ", ") + variant.name;
+  }
+  throw std::runtime_error("variant must be one of " + known + " for these arguments, not " + *name);
+}
+
+template <int... sizes>
+std::vector<int64_t> as_list(std::integer_sequence<int, sizes...>) {
+  return {sizes...};
 }
 
 }  // namespace
 
-void launch_attention(AttentionParams params, LengthHints hints, const ScratchAllocator& allocate,
-                      const arch::Stream& stream) {
+std::vector<int64_t> compiled_head_sizes() { return as_list(prefill::HeadSizes{}); }
+
+std::vector<std::string> variant_names(VariantKey key) {
+  std::vector<std::string> names;
+  for (const Variant& variant : variants_for(key, prefill::HeadSizes{})) names.push_back(variant.name);
+  return names;
+}
+
+void launch_attention(AttentionParams params, LengthHints hints,
+                      const std::optional<std::string>& variant_name,
+                      const ScratchAllocator& allocate, const arch::Stream& stream) {
+  const Variant variant = choose_variant(params, variant_name);
   if (params.tokens == 0 || params.sequences == 0) return;
-  const Kernels kernels = choose_kernels(params, prefill::HeadSizes{});
+  const Kernels& kernels = variant.kernels;
+  const auto named = [&](const char* kernel) { return kernel + (":" + variant.name); };
 
   const int limit = std::clamp(kMaxDecodeRows / params.heads_per_kv_head, 1, kMaxDecodeTokens);
   const bool has_prefill = hints.max_query_tokens > limit;
   // Without a prefill launch, decode takes every sequence, however long.
   params.decode_token_limit = has_prefill ? limit : params.tokens;
   if (has_prefill) {
-    stream.launch("prefill_attention", kernels.prefill, kernels.prefill_shape(params), params);
+    stream.launch(named("prefill_attention").c_str(), kernels.prefill,
+                  kernels.prefill_shape(params), params);
   }
 
   const int expected_tokens = has_prefill ? 1 : int(std::max<int64_t>(1, hints.max_query_tokens));
@@ -116,10 +151,10 @@ void launch_attention(AttentionParams params, LengthHints hints, const ScratchAl
         reinterpret_cast<Float2*>(split.partial_outputs + partials * params.head_size);
   }
   const Index3 grid{params.sequences * split.plan.row_tiles, params.kv_heads, split.plan.max_splits};
-  stream.launch("decode_attention", kernels.decode, {grid, arch::kWarpSize}, split);
+  stream.launch(named("decode_attention").c_str(), kernels.decode, {grid, arch::kWarpSize}, split);
   if (split.plan.max_splits > 1) {
     const int threads = ceil_div(params.head_size / 2, arch::kWarpSize) * arch::kWarpSize;
-    stream.launch("decode_merge_splits", decode::decode_merge_splits,
+    stream.launch(named("decode_merge_splits").c_str(), decode::decode_merge_splits,
                   {{params.sequences, params.heads()}, threads}, split);
   }
 }

@@ -1,6 +1,10 @@
 // Chooses and launches the attention kernels. Knows nothing of torch.
 #pragma once
 
+#include <optional>
+#include <string>
+#include <vector>
+
 #include "arch/arch.h"
 #include "arch/scratch.h"
 #include "attention/params.h"
@@ -14,9 +18,21 @@ struct LengthHints {
   int64_t max_keys;
 };
 
+// What decides which variants can serve a call.
+struct VariantKey {
+  int head_size;
+  bool is_float8, adjusts_scores;
+};
+
+std::vector<int64_t> compiled_head_sizes();
+
+// The first is the built-in choice.
+std::vector<std::string> variant_names(VariantKey key);
+
 // Sets params.decode_token_limit itself.
-void launch_attention(AttentionParams params, LengthHints hints, const ScratchAllocator& allocate,
-                      const arch::Stream& stream);
+void launch_attention(AttentionParams params, LengthHints hints,
+                      const std::optional<std::string>& variant_name,
+                      const ScratchAllocator& allocate, const arch::Stream& stream);
 
 void launch_cache_write(const CacheWriteParams& params, const arch::Stream& stream);
 

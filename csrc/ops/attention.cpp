@@ -7,6 +7,7 @@ namespace longtail::ops {
 namespace {
 
 using namespace attention;
+using OptionalString = std::optional<std::string>;
 
 template <class Element>
 TokenTensor<Element> token_tensor(const char* name, const Tensor& tensor, const Tensor& peer,
@@ -115,9 +116,10 @@ void set_scoring(AttentionParams& params, const Tensor& query, double scale, boo
   }
 }
 
-void run(const AttentionParams& params, LengthHints hints, const Tensor& query) {
+void run(const AttentionParams& params, LengthHints hints, const Tensor& query,
+         const OptionalString& variant) {
   launch_beside(query, [&](const ScratchAllocator& allocate, const arch::Stream& stream) {
-    launch_attention(params, hints, allocate, stream);
+    launch_attention(params, hints, variant, allocate, stream);
   });
 }
 
@@ -127,7 +129,7 @@ void paged_attention(Tensor& output, const Tensor& query, const Tensor& kv_cache
                      int64_t window, double soft_cap, const OptionalTensor& alibi_slopes,
                      const OptionalTensor& sinks, const OptionalTensor& spans,
                      bool window_clips_spans, const OptionalTensor& k_scale,
-                     const OptionalTensor& v_scale) {
+                     const OptionalTensor& v_scale, const OptionalString& variant) {
   AttentionParams params = describe_queries(output, query, query_start_loc);
   params.cache = describe_cache(kv_cache, query, params.head_size, k_scale, v_scale);
   params.key_counts =
@@ -149,13 +151,14 @@ void paged_attention(Tensor& output, const Tensor& query, const Tensor& kv_cache
     params.window_clips_spans = window_clips_spans;
   }
   if (kTablesAreOnHost) check_blocks(params, block_table.size(1), kv_cache.size(0));
-  run(params, {max_query_len, block_table.size(1) * params.cache.page_size}, query);
+  run(params, {max_query_len, block_table.size(1) * params.cache.page_size}, query, variant);
 }
 
 void varlen_attention(Tensor& output, const Tensor& query, const Tensor& key, const Tensor& value,
                       const Tensor& query_start_loc, int64_t max_query_len, double scale,
                       bool causal, int64_t window, double soft_cap,
-                      const OptionalTensor& alibi_slopes, const OptionalTensor& sinks) {
+                      const OptionalTensor& alibi_slopes, const OptionalTensor& sinks,
+                      const OptionalString& variant) {
   AttentionParams params = describe_queries(output, query, query_start_loc);
   params.cache.keys = as_one_page(
       token_tensor<char>("key", key, query, {params.tokens, kAnySize, params.head_size}));
@@ -165,7 +168,7 @@ void varlen_attention(Tensor& output, const Tensor& query, const Tensor& key, co
   set_kv_heads(params, query, key.size(1));
   set_scoring(params, query, scale, causal, window, soft_cap, alibi_slopes, sinks);
   // Sequences short enough for the decode kernel have too few keys to split.
-  run(params, {max_query_len, 0}, query);
+  run(params, {max_query_len, 0}, query, variant);
 }
 
 void write_kv_cache(Tensor& kv_cache, const Tensor& key, const Tensor& value,
@@ -187,6 +190,11 @@ void write_kv_cache(Tensor& kv_cache, const Tensor& key, const Tensor& value,
   launch_cache_write(params, DeviceScope(key).stream);
 }
 
+std::vector<std::string> attention_variants(int64_t head_size, bool float8_cache,
+                                            bool adjusts_scores) {
+  return variant_names({checked_head_size(head_size), float8_cache, adjusts_scores});
+}
+
 }  // namespace
 
 #define LONGTAIL_SCORING_ARGUMENTS                                                     \
@@ -198,19 +206,27 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longtail, library) {
       "paged_attention(Tensor(a!) output, Tensor query, Tensor kv_cache, Tensor block_table, "
       "Tensor query_start_loc, Tensor seq_lens, int max_query_len, " LONGTAIL_SCORING_ARGUMENTS
       ", Tensor? spans=None, bool window_clips_spans=False, Tensor? k_scale=None, "
-      "Tensor? v_scale=None) -> ()");
+      "Tensor? v_scale=None, str? variant=None) -> ()");
   library.def(
       "varlen_attention(Tensor(a!) output, Tensor query, Tensor key, Tensor value, "
-      "Tensor query_start_loc, int max_query_len, " LONGTAIL_SCORING_ARGUMENTS ") -> ()");
+      "Tensor query_start_loc, int max_query_len, " LONGTAIL_SCORING_ARGUMENTS
+      ", str? variant=None) -> ()");
   library.def(
       "write_kv_cache(Tensor(a!) kv_cache, Tensor key, Tensor value, Tensor slot_mapping, "
       "Tensor? k_scale=None, Tensor? v_scale=None) -> ()");
+  library.def("attention_head_sizes() -> int[]");
+  library.def("attention_variants(int head_size, bool float8_cache, bool adjusts_scores) -> str[]");
 }
 
 LONGTAIL_REGISTER_KERNELS(library) {
   library.impl("paged_attention", TORCH_BOX(&paged_attention));
   library.impl("varlen_attention", TORCH_BOX(&varlen_attention));
   library.impl("write_kv_cache", TORCH_BOX(&write_kv_cache));
+}
+
+LONGTAIL_REGISTER_QUERIES(library) {
+  library.impl("attention_head_sizes", TORCH_BOX(&compiled_head_sizes));
+  library.impl("attention_variants", TORCH_BOX(&attention_variants));
 }
 
 }  // namespace longtail::ops

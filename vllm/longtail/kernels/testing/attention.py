@@ -57,6 +57,25 @@ class Shape:
         return visible
 
 
+def covering_shapes(head_size: int, multiprocessors: int) -> list[Shape]:
+    """Ragged batches that between them reach every kernel and launch path of a
+    variant, and that fill a card with so many multiprocessors."""
+    prompts = [(17 + 7 * n % 29, 50 + 11 * n % 41) for n in range(multiprocessors // 3)]
+    decodes = [(1, 3 + 37 * n % 150) for n in range(multiprocessors // 2)]
+    long = 24 * multiprocessors
+    return [
+        # Prompts, with a decode and a first token among them.
+        Shape(((23, 23), (1, 70), *prompts, (1, 1)), head_size, kv_heads=2, group=6),
+        # A short turn on a cached prefix.
+        Shape(((19, 270 + 2 * long),), head_size, group=6),
+        # Drafts to verify.
+        Shape(((5, 140 + long), (3, 21), (9, 75 + long)), head_size, group=6),
+        # Decodes whose keys are split, and too short for that.
+        Shape(((1, 150 + long), *decodes), head_size, kv_heads=2, group=8),
+        Shape(((1, 37), (2, 18)), head_size, group=4),
+    ]
+
+
 class Batch(Seeded):
     """A paged cache with shuffled blocks, in which every unused slot is NaN."""
 
@@ -106,8 +125,14 @@ class Batch(Seeded):
             rows = torch.cat([keys[at], values[at]], dim=-1)
             self.kv_cache[pages, :, slots] = rows.to(shape.cache_dtype)
 
-    def attend(self, output: Tensor, max_query_len: int | None = None) -> Tensor:
-        torch.ops.longtail.paged_attention(*self.arguments(output, max_query_len))
+    def attend(
+        self,
+        output: Tensor,
+        max_query_len: int | None = None,
+        variant: str | None = None,
+    ) -> Tensor:
+        arguments = self.arguments(output, max_query_len)
+        torch.ops.longtail.paged_attention(*arguments, variant)
         return output
 
     def arguments(

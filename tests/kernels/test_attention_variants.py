@@ -1,0 +1,70 @@
+"""Every attention variant that the library lists, on the batches that cover it."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+
+from tests.kernels.checks import assert_accurate, run_guarded
+from tests.kernels.test_attention import HEAD_SIZES
+from tests.support.parameters import tiered
+from vllm.longtail.kernels.testing.attention import Batch, Shape, covering_shapes
+
+KERNELS = ("prefill_attention", "decode_attention", "decode_merge_splits")
+KINDS = list(product([False, True], repeat=2))  # (8-bit cache, adjusted scores)
+
+
+def batches(head_size, float8, adjusted, device="cpu", multiprocessors=1):
+    dtype = torch.float8_e4m3fn if float8 else torch.half
+    for shape in covering_shapes(head_size, multiprocessors):
+        yield Batch(replace(shape, cache_dtype=dtype, soft_cap=5.0 * adjusted), device)
+
+
+def test_names_are_distinct_and_say_what_is_compiled(library):
+    ops = torch.ops.longtail
+    sizes = ops.attention_head_sizes()
+    names = [
+        name
+        for size, kind in product(sizes, KINDS)
+        for name in ops.attention_variants(size, *kind)
+    ]
+    assert len(set(names)) == len(names) >= len(sizes) * len(KINDS)
+    assert set(sizes) <= set(HEAD_SIZES)
+    assert ops.attention_variants(8, False, False) == ["head64_fp16"]
+    assert ops.attention_variants(104, True, True) == ["head128_fp8_adjusted"]
+    with pytest.raises(RuntimeError, match="multiple of 8 up to 256, not 264"):
+        ops.attention_variants(264, False, False)
+
+
+@pytest.mark.parametrize("name", ["head128_fp16", "head64_fp8", "head64_fp16_adjusted"])
+def test_a_variant_that_does_not_fit_is_an_error(device, name):
+    batch = Batch(Shape(((3, 3),), head_size=64), device)
+    output = batch.query.clone()
+    message = f"variant must be one of head64_fp16 for these arguments, not {name}"
+    with pytest.raises(RuntimeError, match=message):
+        batch.attend(output, variant=name)
+    with pytest.raises(RuntimeError, match=message):
+        torch.ops.longtail.varlen_attention(*batch.unpaged_arguments(output), name)
+
+
+@pytest.mark.parametrize("kind", tiered(KINDS, KINDS[:1]))
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [128, 256]))
+def test_every_variant_of_attention(device, head_size, kind):
+    for batch in batches(head_size, *kind, device):
+        for name in torch.ops.longtail.attention_variants(head_size, *kind):
+            output = run_guarded(batch, partial(batch.attend, variant=name))
+            assert_accurate(batch, output)
+
+
+@pytest.mark.no_card
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [64]))
+def test_covering_shapes_reach_every_kernel(executor, head_size):
+    for name in torch.ops.longtail.attention_variants(head_size, False, False):
+        executor.reset(count_traffic=True)
+        for batch in batches(head_size, False, False):
+            batch.attend(batch.query.clone(), variant=name)
+        for kernel in KERNELS:
+            assert executor.traffic(kernel).stored_bytes, kernel
+            assert executor.last_variant(kernel) == name
