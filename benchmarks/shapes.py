@@ -1,7 +1,7 @@
 """The layer shapes of the models that our users run."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -43,10 +43,100 @@ class Model:
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hybrid(Model):
+    """A Qwen3.5, in which three layers of four have gated delta for attention."""
+
+    layers: int
+    vocabulary: int
+    delta_key_heads: int
+    delta_value_heads: int
+    delta_head_size: int = 128
+    shared_expert_size: int = 0
+    cards: int = 1
+
+    def on_cards(self, cards: int) -> "Hybrid":
+        """One rank's part under tensor parallelism."""
+        return replace(
+            self,
+            name=f"{self.name}, {cards_in_words(cards)}",
+            heads=self.heads // cards,
+            kv_heads=max(1, self.kv_heads // cards),
+            mlp_size=self.mlp_size // cards,
+            vocabulary=self.vocabulary // cards,
+            delta_key_heads=self.delta_key_heads // cards,
+            delta_value_heads=self.delta_value_heads // cards,
+            shared_expert_size=self.shared_expert_size // cards,
+            cards=cards,
+        )
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers // 4
+
+    @property
+    def delta_layers(self) -> int:
+        return self.layers - self.attention_layers
+
+    @property
+    def attention_matrices(self) -> dict[str, tuple[int, int]]:
+        """Each query head comes with a gate of the same size."""
+        columns = 2 * (self.heads + self.kv_heads) * self.head_size
+        return {
+            "attention in": (columns, self.hidden_size),
+            "attention out": (self.hidden_size, self.heads * self.head_size),
+        }
+
+    @property
+    def delta_matrices(self) -> dict[str, tuple[int, int]]:
+        keys = self.delta_key_heads * self.delta_head_size
+        values = self.delta_value_heads * self.delta_head_size
+        return {
+            "delta in": (2 * (keys + values), self.hidden_size),
+            "delta out": (self.hidden_size, values),
+        }
+
+    @property
+    def dense_matrices(self) -> dict[str, tuple[int, int]]:
+        """Those that every token meets: all but the routed experts and the head."""
+        size = self.shared_expert_size if self.experts else self.mlp_size
+        mlp = replace(self, mlp_size=size).mlp_matrices
+        return mlp | self.attention_matrices | self.delta_matrices
+
+    @property
+    def head_matrix(self) -> tuple[int, int]:
+        return self.vocabulary, self.hidden_size
+
+
+def cards_in_words(cards: int) -> str:
+    return "1 card" if cards == 1 else f"{cards} cards"
+
+
+QWEN_27B = Hybrid(
+    *("Qwen3.5-27B", 24, 4, 256, 5120, 17408),
+    layers=64,
+    vocabulary=248320,
+    delta_key_heads=16,
+    delta_value_heads=48,
+)
+QWEN_35B = Hybrid(
+    *("Qwen3.5-35B-A3B", 16, 2, 256, 2048, 512),
+    experts=256,
+    top_k=8,
+    layers=40,
+    vocabulary=248320,
+    delta_key_heads=16,
+    delta_value_heads=32,
+    shared_expert_size=512,
+)
+HYBRIDS = (QWEN_27B, QWEN_35B)
+CARDS = (1, 2, 4)
+RANKS = tuple(model.on_cards(cards) for model in HYBRIDS for cards in CARDS)
+
 MODELS = (
     Model("Qwen3-8B", 32, 8, 128, 4096, 12288),
     Model("Qwen3-30B-A3B", 32, 4, 128, 2048, 768, experts=128, top_k=8),
-    Model("Qwen3.5-27B", 24, 4, 256, 5120, 17408),
+    QWEN_27B,
     Model("MinerU2.5", 14, 2, 64, 896, 4864),
 )
 MINERU_VISION = Model("MinerU2.5 vision", 16, 16, 80, 1280, 5120)
@@ -54,6 +144,14 @@ MINERU_VISION = Model("MinerU2.5 vision", 16, 16, 80, 1280, 5120)
 PREFILL_TOKENS = 4096
 DECODE_BATCHES = ((1, 4096), (1, 131072), (64, 1024))  # (sequences, keys)
 FEW_ROWS, MANY_ROWS = (1, 8), (256, 4096)
+
+# A coding agent's work, for each of RANKS. The pairs are (new tokens, keys).
+AGENT_PREFILL_TOKENS = 8192
+SHORT_TURNS = tuple((new, keys) for new in (16, 100) for keys in (8192, 131072))
+# The last accepted token, and four or eight drafts.
+VERIFICATIONS = tuple((new, keys) for new in (5, 9) for keys in (8192, 65536))
+# 40 and 72 rows are eight such requests at once.
+MIDDLE_ROWS = (16, 32, 40, 72, 100)
 
 
 def decode_cases(
