@@ -9,7 +9,13 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 SECTION = "longtail"
-NAMES = ("check_weights", "check_updates", "check_logits", "keep_fp16_in_range")
+NAMES = (
+    "check_weights",
+    "check_updates",
+    "check_logits",
+    "keep_fp16_in_range",
+    "quantize_draft_head",
+)
 
 
 def is_on(vllm_config: VllmConfig, name: str) -> bool:
