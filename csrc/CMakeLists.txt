@@ -8,6 +8,8 @@ if(NOT LONGTAIL_ARCH MATCHES "^(host|sm70|gcn)$" OR NOT TORCH_DIR)
 endif()
 
 set(kernel_sources attention/launch.cu quant/launch.cu)
+set(volta_kernel_sources gated_delta/launch.cu)
+set(volta_sources ${volta_kernel_sources} ops/gated_delta.cpp)
 
 if(LONGTAIL_ARCH STREQUAL "sm70")
   # With PTX as well, so that the kernel tests also run on later cards.
@@ -17,9 +19,10 @@ if(LONGTAIL_ARCH STREQUAL "sm70")
   find_package(CUDAToolkit REQUIRED)
 endif()
 
+# Further arguments are the sources that only this library has.
 function(add_kernel_library library file_name)
   add_library(${library} MODULE
-    ${kernel_sources} ops/attention.cpp ops/library.cpp ops/quant.cpp)
+    ${kernel_sources} ops/attention.cpp ops/library.cpp ops/quant.cpp ${ARGN})
   set_target_properties(${library} PROPERTIES
     PREFIX "" OUTPUT_NAME ${file_name}
     CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
@@ -34,7 +37,7 @@ function(add_kernel_library library file_name)
 endfunction()
 
 if(LONGTAIL_ARCH STREQUAL "sm70")
-  add_kernel_library(longtail_kernels _C)
+  add_kernel_library(longtail_kernels _C ${volta_sources})
   target_compile_definitions(longtail_kernels PRIVATE LONGTAIL_ARCH_SM70 USE_CUDA)
   target_link_libraries(longtail_kernels PRIVATE torch_cuda CUDA::cudart)
 elseif(LONGTAIL_ARCH STREQUAL "gcn")
@@ -44,10 +47,10 @@ else()
   include(arch/host/executor.cmake)
   set(LONGTAIL_HOST_FAMILIES "volta;gcn" CACHE STRING "Whose kernels the executor gets")
   set(LONGTAIL_HOST_OPTIMIZATION -O2 CACHE STRING "For the kernels; tests lower it")
-  set_source_files_properties(${kernel_sources} PROPERTIES
+  set_source_files_properties(${kernel_sources} ${volta_kernel_sources} PROPERTIES
     LANGUAGE CXX COMPILE_OPTIONS "${LONGTAIL_HOST_OPTIMIZATION}")
   if("volta" IN_LIST LONGTAIL_HOST_FAMILIES)
-    add_kernel_library(longtail_kernels _C)
+    add_kernel_library(longtail_kernels _C ${volta_sources})
     target_link_libraries(longtail_kernels PRIVATE longtail_executor)
   endif()
   if("gcn" IN_LIST LONGTAIL_HOST_FAMILIES)

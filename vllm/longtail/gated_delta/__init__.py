@@ -1,0 +1,1 @@
+"""Prefill of gated-delta layers (Qwen3.5) on Volta."""
