@@ -40,6 +40,8 @@ def test_the_check_finds_each_fault(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     assert set(check_library(tmp_path / "faulty.cubin")) == {
         "there is no decode_merge_splits kernel",
+        "there is no gated_delta_prepare kernel",
+        "there is no gated_delta_scan kernel",
         "there is no sort_routes kernel",
         "there is no weight_only_matmul kernel",
         "prefill_attention has no HMMA.884 in a loop",

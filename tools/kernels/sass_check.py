@@ -12,8 +12,18 @@ from tools.base.errors import BuildError
 from tools.binaries.sass import Kernel, disassemble
 from tools.sm70.toolkit import find_toolkit
 
-_TENSOR_CORE_KERNELS = ("prefill_attention", "decode_attention", "weight_only_matmul")
-_OTHER_KERNELS = ("decode_merge_splits", "write_kv_cache", "sort_routes")
+_TENSOR_CORE_KERNELS = (
+    "prefill_attention",
+    "decode_attention",
+    "weight_only_matmul",
+    "gated_delta_scan",
+)
+_OTHER_KERNELS = (
+    "decode_merge_splits",
+    "write_kv_cache",
+    "sort_routes",
+    "gated_delta_prepare",
+)
 _FP32_MMA = re.compile(r"HMMA\.884\.F32\.F32")
 
 
