@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks import shapes, upstream_kernels
+from benchmarks import gated_delta_ceilings, shapes, upstream_kernels
 from benchmarks.ceiling_rows import Card, Row
 from benchmarks.volta_kernels import VoltaKernels
 from tools.base.commands import announce
@@ -64,7 +64,8 @@ def all_rows() -> list[Row]:
     rows = []
     with MockedMachine(Machine(V100, sm70_wheel())) as v100:
         parts = (prefill_rows(ours, v100), decode_rows(ours, v100))
-        for part in (*parts, matmul_rows(ours, few=True), matmul_rows(ours, few=False)):
+        delta = gated_delta_ceilings.rows(ours.gated_delta(), v100)
+        for part in (*parts, delta, *(matmul_rows(ours, few) for few in (True, False))):
             for row in part:
                 announce(f"{row.work}: {row.case}")
                 rows.append(row)

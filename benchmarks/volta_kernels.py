@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks.counted_kernels import SECTOR_BYTES, CountedKernels, Estimate
+from benchmarks.gated_delta_ceilings import OurKernels
 from benchmarks.sass_model import bound_loop, prefetch_distance, resident_warps
 from benchmarks.shapes import FEW_ROWS, GROUP_SIZE, INT4, INT4_BYTES, Model
 from tools.binaries.sass import Kernel, disassemble
@@ -25,6 +26,9 @@ class VoltaKernels(CountedKernels):
         self._sass = disassemble(build.build_for_sm70(), find_toolkit().cuobjdump)
         self._names = [kernel.name for kernel in self._sass]
         self._counted: dict[tuple[Variant, int, int], Traffic] = {}
+
+    def gated_delta(self) -> OurKernels:
+        return OurKernels(self._sass)
 
     def matmul(self, model: Model, columns: int, inner: int, rows: int) -> Estimate:
         """4-bit weights with zero points. `rows` counts those that meet one matrix."""
