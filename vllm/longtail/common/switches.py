@@ -15,6 +15,8 @@ NAMES = (
     "check_logits",
     "keep_fp16_in_range",
     "quantize_draft_head",
+    "check_kernels",
+    "tune_kernels",
 )
 
 

@@ -1,11 +1,11 @@
-"""Rearranges quantized weights, once at load, as csrc/quant/params.h lays them out."""
+"""Quantized weights as csrc/quant/params.h lays them out, and back."""
 
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
 
-_PANEL_COLUMNS = 32
+PANEL_COLUMNS = 32
 _STEP_SIZE = 32
 _PIECE_BYTES = 16
 # The kernel reads an E4M3 byte as its value over this.
@@ -62,6 +62,41 @@ def pack(
     )
 
 
+def unpack(
+    format: str,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None,
+    group_size: int,
+    columns: int,
+    inner: int,
+) -> torch.Tensor:
+    """[..., columns, inner] in fp16, with just the values that the kernels multiply."""
+    data = weight.view(torch.uint8).transpose(-3, -2).flatten(-2).flatten(-3, -2)
+    if format == "fp8":
+        # The sign, exponent and mantissa go to their places in an fp16.
+        bits = data.view(torch.int8).short().bitwise_left_shift_(7)
+        values = bits.bitwise_and_(~0x4000).view(torch.half)
+    else:
+        values = (_one_to_a_byte(data) if format == "int4" else data).half()
+
+    groups = scales.size(-2)
+    if groups > 1 and (missing := groups * group_size - values.size(-1)):
+        values = pad(values, (0, missing))
+    grouped = values.unflatten(-1, (groups, -1))
+    if zeros is not None:
+        grouped -= zeros.mT.flatten(-3, -2)[..., None]
+    elif format != "fp8":
+        grouped -= 8 if format == "int4" else 128
+    grouped *= scales.mT.flatten(-3, -2)[..., None]
+    return values[..., :columns, :inner]
+
+
+def _one_to_a_byte(data: torch.Tensor) -> torch.Tensor:
+    words = data.unflatten(-1, (-1, 2, 2)).mT  # [..., word, quad, half]
+    return torch.stack([words & 15, words >> 4], dim=-2).flatten(-4)
+
+
 def _two_to_a_byte(codes: torch.Tensor) -> torch.Tensor:
     """Each word's nibbles get elements 0, 2, 4, 6, 1, 3, 5, 7."""
     words = codes.unflatten(-1, (-1, 2, 2, 2))  # element = 4 * quad + 2 * nibble + half
@@ -71,5 +106,5 @@ def _two_to_a_byte(codes: torch.Tensor) -> torch.Tensor:
 
 def _by_panel(matrix: torch.Tensor) -> torch.Tensor:
     """[..., columns, n] as [..., panel, column, n], padded with zeros."""
-    padded = pad(matrix, (0, 0, 0, -matrix.shape[-2] % _PANEL_COLUMNS))
-    return padded.unflatten(-2, (-1, _PANEL_COLUMNS))
+    padded = pad(matrix, (0, 0, 0, -matrix.shape[-2] % PANEL_COLUMNS))
+    return padded.unflatten(-2, (-1, PANEL_COLUMNS))

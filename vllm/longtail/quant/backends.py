@@ -2,9 +2,10 @@
 
 import torch
 
+from vllm.longtail import kernels
 from vllm.longtail.common.device import wheel_kernel_families
 from vllm.longtail.hardware.table import CHIPS
-from vllm.longtail.kernels import FAMILIES
+from vllm.longtail.kernels import FAMILIES, matmul
 
 
 def has_kernels(family: str | None = None) -> bool:
@@ -43,6 +44,23 @@ def scaled_dtypes() -> tuple[torch.dtype, ...]:
     """The 16-bit activations that headroom.py brings into float16."""
     chips = [chip for chip in CHIPS.values() if chip.kernel_family == family()]
     return (torch.bfloat16,) if any(chip.has_bfloat16 for chip in chips) else ()
+
+
+def failure(format: str, for_experts: bool = False) -> str | None:
+    """What the card's check found, if it leaves no kernel for these weights. A twin
+    does not stand in for kernels that a flag names."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    backend = "auto"
+    if config := get_current_vllm_config_or_none():
+        flags = config.kernel_config
+        backend = flags.moe_backend if for_experts else flags.linear_backend
+    kernels.load(family())
+    if backend not in FAMILIES:
+        return matmul.failure(format, for_experts, twins_may_serve=True)
+    flag = "--moe-backend" if for_experts else "--linear-backend"
+    reason = matmul.failure(format, for_experts, twins_may_serve=False)
+    return reason and f"{reason}. Remove {flag}, and a library takes their place"
 
 
 def refusal(what: str, reason: str, backend: str | None = None) -> ValueError:

@@ -10,6 +10,7 @@ import torch
 
 from vllm.config import get_current_vllm_config
 from vllm.longtail import kernels
+from vllm.longtail.kernels import matmul
 from vllm.longtail.quant import backends, headroom
 from vllm.longtail.quant.shard import unsupported_size
 from vllm.model_executor.layers.fused_moe import modular_kernel
@@ -51,10 +52,10 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
 
     @classmethod
     def unsupported_reason(
-        cls, moe: FusedMoEConfig, is_quantized: bool = False
+        cls, moe: FusedMoEConfig, format: str = "fp16"
     ) -> str | None:
         """Why the kernel cannot run this layer, and the remedy."""
-        is_scaled = is_quantized and moe.in_dtype in backends.scaled_dtypes()
+        is_scaled = format != "fp16" and moe.in_dtype in backends.scaled_dtypes()
         if moe.in_dtype != torch.float16 and not is_scaled:
             return f"their activations are {moe.in_dtype}. Pass --dtype float16"
         if moe.is_lora_enabled and _lora_reaches_experts():
@@ -68,7 +69,23 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
             cls, without_lora, None, None, moe.activation_format
         )
         sizes = moe.hidden_dim, moe.intermediate_size_per_partition
-        return reason or unsupported_size(*sizes)
+        return (
+            reason
+            or unsupported_size(*sizes)
+            or backends.failure(format, for_experts=True)
+        )
+
+    def matrices(self, w1: torch.Tensor, w2: torch.Tensor) -> list[matmul.Matrix]:
+        """The gate and up projections, and the down projection."""
+        moe, (up_group, down_group) = self.moe_config, self.group_sizes
+        hidden, part = moe.hidden_dim, moe.intermediate_size_per_partition
+        up = self.format, w1, self.w1_scale, self.w1_zp, up_group
+        down = self.format, w2, self.w2_scale, self.w2_zp, down_group
+        top_k = moe.experts_per_token
+        return [
+            matmul.Matrix(moe.w13_num_shards * part, hidden, *up, top_k),
+            matmul.Matrix(hidden, part, *down, top_k, has_input_per_route=True),
+        ]
 
     @staticmethod
     def activation_format() -> modular_kernel.FusedMoEActivationFormat:
@@ -149,11 +166,12 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
             topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
         ids = topk_ids.int().contiguous()
 
+        up_matrix, down_matrix = self.matrices(w1, w2)
         gate_up = workspace2[: routes * width].view(routes, width)
         _multiply(
             gate_up,
             hidden_states.contiguous(),
-            (self.format, w1, self.w1_scale, self.w1_zp, self.group_sizes[0]),
+            up_matrix.arguments,
             *(ids, None, self.w1_bias, self.gains[0]),
         )
         self.activation(activation, workspace13, gate_up)
@@ -164,7 +182,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         _multiply(
             down,
             workspace13,
-            (self.format, w2, self.w2_scale, self.w2_zp, self.group_sizes[1]),
+            down_matrix.arguments,
             *(ids, None if apply_router_weight_on_input else route_weights),
             *(self.w2_bias, self.gains[1]),
         )
@@ -181,13 +199,12 @@ def _multiply(
     gain: torch.Tensor | None,
 ) -> None:
     """Write a row for each route. `rows` has one for each token, or for each route."""
-    multiply = torch.ops.longtail.expert_matmul
     if gain is None:
-        multiply(output, rows, *weights, ids, route_weights, bias)
+        matmul.experts(output, rows, *weights, ids, route_weights, bias)
         return
     factors = headroom.row_factors(rows, gain)
     halves = torch.zeros_like(output, dtype=torch.half)
-    multiply(halves, (rows / factors).half(), *weights, ids, None, None)
+    matmul.experts(halves, (rows / factors).half(), *weights, ids, None, None)
     products = (halves.unflatten(0, (len(rows), -1)) * factors[:, None]).flatten(0, 1)
     if bias is not None:
         products += bias[ids.flatten()] * (ids.view(-1, 1) >= 0)

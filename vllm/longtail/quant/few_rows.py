@@ -11,12 +11,10 @@ captured for one number of rows.
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.common.device import current_chip, wheel_kernel_families
+from vllm.longtail.common.device import wheel_kernel_families
+from vllm.longtail.kernels import matmul
 
 _FAMILY = "gcn"  # the only one that has few_row_matmul
-_MOST_ROWS = 16
-# Past this many, upstream too leaves a chip with matrix cores to its BLAS library.
-_MOST_ROWS_BESIDE_MATRIX_CORES = 5
 _ALIGNMENT = 16
 
 
@@ -37,31 +35,28 @@ def on_host_executor(
 def linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    if not _takes(x, weight, bias):
+    if not (_takes_input(x) and takes_weights(weight, bias)):
         return torch.nn.functional.linear(x, weight, bias)
     kernels.load(_FAMILY)
     rows = x.reshape(-1, x.size(-1))
     if not _is_aligned(rows):
         rows = rows.clone(memory_format=torch.contiguous_format)
     output = x.new_empty(*x.shape[:-1], len(weight))
-    torch.ops.longtail.few_row_matmul(output.view(-1, len(weight)), rows, weight, bias)
+    products = output.view(-1, len(weight))
+    matmul.linear(products, rows, "fp16", weight, None, None, 0, bias)
     return output
 
 
-def _takes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    chip = current_chip()
-    has_matrix_cores = chip is not None and chip.has_matrix_cores
-    most_rows = _MOST_ROWS_BESIDE_MATRIX_CORES if has_matrix_cores else _MOST_ROWS
+def takes_weights(weight: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
     takes_bias = bias is None or (
         (bias.dtype, bias.shape, bias.stride()) == (torch.half, weight.shape[:1], (1,))
     )
-    return (
-        0 < x.numel() <= most_rows * x.size(-1)
-        and x.dtype == weight.dtype == torch.half
-        and weight.numel() > 0
-        and _is_aligned(weight)
-        and takes_bias
-    )
+    is_half = weight.dtype == torch.half
+    return is_half and weight.numel() > 0 and _is_aligned(weight) and takes_bias
+
+
+def _takes_input(x: torch.Tensor) -> bool:
+    return x.dtype == torch.half and 0 < x.numel() <= matmul.MOST_FEW_ROWS * x.size(-1)
 
 
 def _is_aligned(matrix: torch.Tensor) -> bool:

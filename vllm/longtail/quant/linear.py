@@ -5,7 +5,12 @@ from typing import Any
 import torch
 
 from vllm.longtail import kernels
-from vllm.longtail.quant import backends, headroom, parameters
+from vllm.longtail.quant import (
+    backends,
+    headroom,
+    linear_op,  # noqa: F401
+    parameters,
+)
 from vllm.longtail.quant.backends import refusal
 from vllm.longtail.quant.formats import Scheme
 from vllm.longtail.quant.shard import Shard, unsupported_group, unsupported_size
@@ -71,18 +76,10 @@ class WeightOnlyKernel(MPLinearKernel):
         self, layer: torch.nn.Module, rows: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         packed = parameters.packed_weights(layer, self.shard)
-        output = rows.new_empty(rows.size(0), self.outputs)
-        torch.ops.longtail.weight_only_matmul(
-            output,
-            rows.contiguous(),
-            self.format,
-            packed.weight,
-            packed.scales,
-            packed.zeros,
-            self.group_size,
-            bias,
+        weights = self.format, packed.weight, packed.scales, packed.zeros
+        return torch.ops.vllm.weight_only_linear(
+            rows, self.outputs, *weights, self.group_size, bias
         )
-        return output
 
 
 @register_weight_loader_v2_supported_method
@@ -120,6 +117,7 @@ class WeightOnlyLinearMethod(LinearMethodBase):
         if (
             reason := WeightOnlyKernel.can_implement(config)[1]
             or shard.unsupported_reason()
+            or backends.failure(self.scheme.kernel_format)
         ):
             raise refusal(self.name, reason)
         # Upstream's loader pads an output head along the first dimension only.

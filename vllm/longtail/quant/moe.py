@@ -26,7 +26,7 @@ class WeightOnlyMoEMethod(FusedMoEMethodBase):
     def __init__(self, scheme: formats.Scheme, name: str, moe: FusedMoEConfig) -> None:
         super().__init__(moe)
         self.scheme, self.name = scheme, name
-        if reason := GroupedExperts.unsupported_reason(moe, is_quantized=True):
+        if reason := GroupedExperts.unsupported_reason(moe, scheme.kernel_format):
             raise refusal(name, reason)
 
     def create_weights(

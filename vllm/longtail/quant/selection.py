@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 from vllm.longtail.common.device import current_chip
-from vllm.longtail.kernels import FAMILIES
+from vllm.longtail.kernels import FAMILIES, choices, matmul
 from vllm.longtail.quant import backends
 from vllm.longtail.quant.backends import refusal
 
@@ -75,18 +75,26 @@ def _unknown_method(method: str, backend: str | None = None) -> ValueError:
 
 
 def unquantized_experts(moe: Any) -> type | None:
-    """Our experts class, or None to let upstream choose."""
+    """Our experts class, or None to let upstream choose, which gives Triton's."""
+    triton_failure = choices.failure_in(choices.TRITON_EXPERTS)
+    if triton_failure and moe.moe_backend == "triton":
+        raise ValueError(f"Remove --moe-backend triton: {triton_failure}.")
     if not backends.is_selected(moe.moe_backend):
         return None
     is_asked_for, chip = moe.moe_backend != "auto", current_chip()
-    if chip and chip.triton_uses_matrix_cores and not is_asked_for:
+    may_take_triton = not (is_asked_for or triton_failure)
+    if may_take_triton and chip and chip.triton_uses_matrix_cores:
         return None  # only Triton's kernel reaches them
     from vllm.longtail.quant.experts import GroupedExperts
 
     if (reason := GroupedExperts.unsupported_reason(moe)) is None:
-        return GroupedExperts
+        has_only_twin = matmul.failure("fp16", for_experts=True, twins_may_serve=False)
+        # Triton's kernel is faster than the twin.
+        return None if has_only_twin and may_take_triton else GroupedExperts
     if is_asked_for:
         raise refusal("these experts", reason)
+    if triton_failure:
+        raise refusal("these experts", f"{reason}. Nor can Triton: {triton_failure}")
     logger.warning_once(
         "The experts run on Triton, %ssince the %s kernel cannot take them: %s.",
         "with the tensor cores idle, " if chip and chip.has_matrix_cores else "",

@@ -1,0 +1,222 @@
+"""Every matrix product of ours goes through here, to the variant chosen for the card.
+
+A format's variants are the library's tilings and two twins: FORMAT_torch, and for
+quantized dense layers FORMAT_dequantize.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm.longtail.hardware.table import CHIPS
+from vllm.longtail.kernels import choices, twins
+from vllm.longtail.kernels.variants import matmul_variants
+
+Tensor = torch.Tensor
+
+MOST_FEW_ROWS = 16
+_FEW_ROWS = "fp16_few_rows"
+# The built-in rule, for shapes that were not timed. Past this many rows, upstream too
+# leaves fp16 weights to the library of a chip with matrix cores.
+_MOST_FEW_ROWS_BESIDE_MATRIX_CORES = 5
+# From these, writing a matrix out costs less than the library is reported to gain:
+# where only the library reaches the matrix cores, and where our kernel does too.
+_ROWS_FOR_MATRIX_CORES, _ROWS_FOR_LONG_PROMPTS = 256, 1024
+
+_tilings = cache(matmul_variants)
+
+
+class Shape(NamedTuple):
+    """All that a choice depends on, but for the number of tokens."""
+
+    format: str
+    columns: int
+    inner: int
+    group_size: int = 0
+    has_zeros: bool = False
+    experts: int = 0  # none in a dense layer
+    top_k: int = 0
+
+    def __str__(self) -> str:
+        text = f"{self.format} {self.columns} x {self.inner}"
+        if self.format != "fp16":
+            text += f", group {self.group_size}" + ", zeros" * self.has_zeros
+        return text + f", {self.top_k} of {self.experts} experts" * bool(self.experts)
+
+
+class Matrix(NamedTuple):
+    """A layer's weights, or those of its experts."""
+
+    columns: int
+    inner: int
+    format: str
+    weight: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    group_size: int
+    top_k: int = 0  # none in a dense layer
+    has_input_per_route: bool = False
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """As the ops take them."""
+        return self.format, self.weight, self.scales, self.zeros, self.group_size
+
+    @property
+    def shape(self) -> Shape:
+        groups = self.group_size, self.zeros is not None
+        routing = (len(self.weight), self.top_k) if self.top_k else (0, 0)
+        return Shape(self.format, self.columns, self.inner, *groups, *routing)
+
+
+def torch_twin(format: str) -> str:
+    return f"{format}_torch"
+
+
+def dequantizing_twin(format: str) -> str:
+    return f"{format}_dequantize"
+
+
+def is_few_row(variant: str) -> bool:
+    return variant.startswith(_FEW_ROWS)
+
+
+def twin_names(format: str, for_experts: bool) -> list[str]:
+    """The faster first."""
+    has_both = format != "fp16" and not for_experts
+    return [dequantizing_twin(format)] * has_both + [torch_twin(format)]
+
+
+def checked_name(variant: str, for_experts: bool) -> str:
+    """A variant is checked once in a dense layer, and once with routes."""
+    return f"experts_{variant}" if for_experts else variant
+
+
+def has_passed(variant: str, for_experts: bool) -> bool:
+    # Experts run the same machine code as dense layers do.
+    names = variant, checked_name(variant, for_experts)
+    return not any(map(choices.has_failed, names))
+
+
+def failure(format: str, for_experts: bool, twins_may_serve: bool) -> str | None:
+    """What went wrong, if every variant that may serve has failed its check."""
+    variants = [*_tilings(format), *twin_names(format, for_experts) * twins_may_serve]
+    if any(has_passed(variant, for_experts) for variant in variants):
+        return None
+    return choices.failure(variants[0], checked_name(variants[0], for_experts))
+
+
+def candidates(shape: Shape) -> list[str]:
+    """The variants that take this shape, and have not failed."""
+    for_experts = bool(shape.experts)
+    tilings = list(_tilings(shape.format))
+    if shape.format == "fp16" and not for_experts:
+        # Only these take any number of columns.
+        tilings = list(filter(is_few_row, tilings))
+    variants = [*tilings, *twin_names(shape.format, for_experts)]
+    return [variant for variant in variants if has_passed(variant, for_experts)]
+
+
+def built_in(shape: Shape, tokens: int, peer: Tensor) -> str:
+    """The choice without timings, on `peer`'s device."""
+    for_experts = bool(shape.experts)
+    if not for_experts and tokens >= _rows_for_library(shape.format, peer.device):
+        twin = twin_names(shape.format, for_experts)[0]
+        if has_passed(twin, for_experts):
+            return twin
+    sizes = shape.columns, shape.inner, shape.experts, shape.top_k
+    default = torch.ops.longtail.default_matmul_variant(
+        peer, shape.format, tokens, *sizes
+    )
+    return default if has_passed(default, for_experts) else _nearest(shape, default)
+
+
+def choose(shape: Shape, tokens: int, peer: Tensor) -> str:
+    timed = choices.timed(shape, tokens)
+    if timed and has_passed(timed, bool(shape.experts)):
+        return timed
+    return built_in(shape, tokens, peer)
+
+
+@cache
+def _rows_for_library(format: str, device: torch.device) -> float:
+    chip = None
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        name = card.gcnArchName if torch.version.hip else f"sm{card.major}{card.minor}"
+        chip = CHIPS.get(name.partition(":")[0])
+    if not (chip and chip.has_matrix_cores):
+        return MOST_FEW_ROWS + 1 if format == "fp16" else torch.inf
+    if format == "fp16":
+        return _MOST_FEW_ROWS_BESIDE_MATRIX_CORES + 1
+    return _ROWS_FOR_MATRIX_CORES if torch.version.hip else _ROWS_FOR_LONG_PROMPTS
+
+
+def _nearest(shape: Shape, failed: str) -> str:
+    """The tiling that is most like one that failed, or else a twin."""
+    tilings, left = _tilings(shape.format), candidates(shape)
+    if not left:
+        reason = choices.failure(failed, checked_name(failed, bool(shape.experts)))
+        raise RuntimeError(f"No kernel is left for {shape}: {reason}.")
+
+    def distance(variant: str) -> float:
+        if variant not in tilings:
+            return torch.inf
+        ratio = tilings[variant].rows / tilings[failed].rows
+        # A smaller tile reads the weights again, and a larger one only idles.
+        return ratio if ratio >= 1 else 1 / ratio**2
+
+    return min(left, key=distance)
+
+
+def linear(
+    output: Tensor,
+    input: Tensor,
+    format: str,
+    weight: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    group_size: int,
+    bias: Tensor | None = None,
+    variant: str | None = None,
+) -> None:
+    """As `weight_only_matmul`, with the twins among its variants."""
+    if variant is None:
+        sizes = output.size(1), input.size(1)
+        shape = Shape(format, *sizes, group_size, zeros is not None)
+        variant = choose(shape, len(input), input)
+    arguments = output, input, format, weight, scales, zeros, group_size, bias
+    if variant not in _tilings(format):
+        twins.linear(*arguments, with_our_kernel=variant == dequantizing_twin(format))
+    elif is_few_row(variant) and len(input) <= MOST_FEW_ROWS:
+        torch.ops.longtail.few_row_matmul(output, input, weight, bias, variant=variant)
+    else:
+        torch.ops.longtail.weight_only_matmul(*arguments, variant=variant)
+
+
+def experts(
+    output: Tensor,
+    input: Tensor,
+    format: str,
+    weight: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    group_size: int,
+    expert_ids: Tensor,
+    route_weights: Tensor | None = None,
+    bias: Tensor | None = None,
+    variant: str | None = None,
+) -> None:
+    """As `expert_matmul`, with the twin among its variants."""
+    if variant is None:
+        tokens, top_k = expert_ids.shape
+        sizes = output.size(1), input.size(1)
+        shape = Shape(format, *sizes, group_size, zeros is not None, len(weight), top_k)
+        variant = choose(shape, tokens, input)
+    arguments = output, input, format, weight, scales, zeros, group_size
+    routing = expert_ids, route_weights
+    if variant in _tilings(format):
+        torch.ops.longtail.expert_matmul(*arguments, *routing, bias, variant=variant)
+    else:
+        twins.experts(*arguments, *routing, bias)

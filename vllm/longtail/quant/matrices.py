@@ -1,0 +1,39 @@
+"""Which of a loaded layer's matrices go through kernels/matmul.py, for the timer."""
+
+from typing import Any
+
+import torch
+
+from vllm.longtail.kernels.matmul import Matrix
+from vllm.longtail.quant import few_rows, parameters
+from vllm.longtail.quant.experts import GroupedExperts
+from vllm.longtail.quant.linear import WeightOnlyLinearMethod
+from vllm.longtail.quant.moe import WeightOnlyMoEMethod
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+
+def matrices_of(layer: Any) -> list[Matrix]:
+    method = getattr(layer, "quant_method", None)
+    if isinstance(method, WeightOnlyLinearMethod):
+        shard = method.kernel.shard
+        packed = parameters.packed_weights(layer, shard)
+        tensors = packed.weight, packed.scales, packed.zeros
+        sizes = shard.outputs, shard.inputs
+        return [Matrix(*sizes, shard.scheme.kernel_format, *tensors, shard.group_size)]
+    experts = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
+    if isinstance(experts, GroupedExperts):
+        is_quantized = isinstance(method, WeightOnlyMoEMethod)
+        name = method.scheme.format.weight if is_quantized else "weight"  # type: ignore[union-attr]
+        weights = [getattr(layer, prefix + name, None) for prefix in ("w13_", "w2_")]
+        # The module that runs the experts shows their method too, and has no weights.
+        return [] if weights[0] is None else experts.matrices(*weights)
+    weight = getattr(layer, "weight", None)
+    if (
+        few_rows.replaces_rocm_gemm()
+        and isinstance(layer, LinearBase | ParallelLMHead)
+        and isinstance(weight, torch.Tensor)
+        and few_rows.takes_weights(weight)
+    ):
+        return [Matrix(len(weight), weight.size(1), "fp16", weight, None, None, 0)]
+    return []
