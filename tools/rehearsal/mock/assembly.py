@@ -71,6 +71,7 @@ def _install_mocks(machine: Machine) -> None:
     with suppress(ModuleNotFoundError):  # the unpatched tree has no kernels of ours
         family = machine.card.row.kernel_family
         importlib.import_module("vllm.longtail.kernels").load(family)
+        importlib.import_module("tools.rehearsal.mock.tuning").install()
     ops.route_our_kernels()
     compiler.trace_patterns()
 

@@ -11,6 +11,13 @@ from tools.rehearsal import events
 Step = Callable[[], object]
 
 _captured: list[Step] | None = None
+# The card's clock, which moves only where a test gives a kernel a time.
+clock_seconds = 0.0
+
+
+def spend(seconds: float) -> None:
+    global clock_seconds
+    clock_seconds += seconds
 
 
 def is_capturing() -> bool:

@@ -29,9 +29,17 @@ def replace(target: Any, **attributes: Any) -> None:
 class Event:
     """Work is done by the time that it is launched, so there is nothing to wait for."""
 
-    __init__ = record = wait = nothing
+    __init__ = wait = nothing
     query = constant(True)
-    elapsed_time = constant(1.0)
+    _milliseconds = 0.0
+
+    def record(self, stream: object = None) -> None:
+        # Reading the clock takes a moment, so no time is zero.
+        graphs.spend(1e-6)
+        self._milliseconds = graphs.clock_seconds * 1e3
+
+    def elapsed_time(self, end: "Event") -> float:
+        return end._milliseconds - self._milliseconds
 
     def synchronize(self) -> None:
         graphs.forbid_synchronization("synchronize")
@@ -71,7 +79,7 @@ def _properties(card: Card) -> SimpleNamespace:
     return SimpleNamespace(
         name=card.name,
         gcnArchName=f"{card.chip}:sramecc+:xnack-" if card.is_hip else card.name,
-        uuid="0" * 32,
+        uuid=f"{memory.selected_card:032}",
         pci_domain_id=0,
         pci_bus_id=0,
         pci_device_id=0,
@@ -135,7 +143,7 @@ def install(card: Card, wheel: Wheel) -> None:
         _exchange_device=constant(0),
         _maybe_exchange_device=constant(0),
         get_arch_list=constant([_architecture(card)]),
-        get_device_properties=constant(_properties(card)),
+        get_device_properties=lambda device=None: _properties(card),
         set_per_process_memory_fraction=constant(None),
         can_device_access_peer=constant(True),
         get_rng_state=lambda device="cuda": torch.get_rng_state(),

@@ -11,6 +11,7 @@ from vllm.longtail.attention.impl import (
 )
 from vllm.longtail.attention.metadata import KernelMetadataBuilder
 from vllm.longtail.common.device import wheel_kernel_families
+from vllm.longtail.kernels import attention
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
@@ -70,7 +71,7 @@ class KernelAttentionBackend(AttentionBackend):
             return "float32 needs --kv-cache-dtype float16"
         if dtype == torch.bfloat16 and kv_cache_dtype not in FLOAT8_CACHES:
             return "it computes in float16, so pass --dtype float16"
-        return None
+        return attention.failure(head_size, kv_cache_dtype in FLOAT8_CACHES)
 
 
 class VoltaAttentionBackend(KernelAttentionBackend):

@@ -5,6 +5,8 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.longtail import kernels
 from vllm.longtail.attention.selection import OUR_BACKENDS, default_backend
+from vllm.longtail.kernels import attention
+from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.ops.vit_attn_wrappers import vit_torch_sdpa_wrapper
 
@@ -48,16 +50,33 @@ def encoder_attention(
     enable_gqa: bool,
 ) -> torch.Tensor:
     """Called like upstream's SDPA wrapper: [batch, token, head, dim] in and out."""
-    batch, tokens = q.shape[:2]
-    if k.shape[1] != tokens:  # a pooling head, with a few queries of its own
-        return vit_torch_sdpa_wrapper(q, k, v, scale, cu_seqlens, enable_gqa)
+    return torch.ops.vllm.kernel_encoder_attention(
+        q, k, v, scale, cu_seqlens, enable_gqa
+    )
+
+
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    scale: float,
+    cu_seqlens: torch.Tensor | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
+    """An op, so that torch.compile's cache cannot freeze the choice of a variant."""
+    batch, tokens, heads, head_size = q.shape
+    variant = attention.choose(attention.Shape(head_size, heads, k.size(2)), tokens)
+    # A pooling head has a few queries of its own.
+    if variant is None or k.size(1) != tokens:
+        output = vit_torch_sdpa_wrapper(q, k, v, scale, cu_seqlens, enable_gqa)
+        return output.contiguous()
     if cu_seqlens is None:
         cu_seqlens = tokens * torch.arange(batch + 1, device=q.device)
     query, key, value = (_as_rows(each) for each in (q, k, v))
     output = query.new_empty(query.shape)
     starts = cu_seqlens.to(q.device, torch.int32, non_blocking=True).contiguous()
     torch.ops.longtail.varlen_attention.default(
-        output, query, key, value, starts, _ANY_LENGTH, scale, False
+        output, query, key, value, starts, _ANY_LENGTH, scale, False, variant=variant
     )
     return output.view(q.shape).to(q.dtype)
 
@@ -65,3 +84,8 @@ def encoder_attention(
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
     rows = tensor.flatten(0, 1).half()
     return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+direct_register_custom_op(
+    "kernel_encoder_attention", _attend, fake_impl=lambda q, *_: q.new_empty(q.shape)
+)

@@ -6,6 +6,7 @@ import torch
 
 from vllm.longtail import kernels
 from vllm.longtail.attention.metadata import KernelMetadata
+from vllm.longtail.kernels import attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 # vLLM allocates these caches as bytes.
@@ -51,6 +52,11 @@ class KernelAttentionImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         # The model's own parameter, which is loaded later and may be updated.
         self.sinks = sinks
+        self.shape = attention.Shape(
+            *(head_size, num_heads, num_kv_heads),
+            kv_cache_dtype in FLOAT8_CACHES and attn_type not in _UNCACHED_TYPES,
+            bool(logits_soft_cap) or alibi_slopes is not None,
+        )
 
     def forward(
         self,
@@ -77,6 +83,11 @@ class KernelAttentionImpl(AttentionImpl):
             else output.new_empty(output.shape, dtype=torch.half)
         )
         scoring = (self.window, self.logits_soft_cap, self.alibi_slopes, self.sinks)
+        variant = attention.choose(self.shape, batch.max_query_len)
+        if variant is None:
+            raise RuntimeError(
+                attention.failure(self.head_size, self.shape.float8_cache)
+            )
         if self.attn_type in _UNCACHED_TYPES:
             torch.ops.longtail.varlen_attention.default(
                 halves,
@@ -88,6 +99,7 @@ class KernelAttentionImpl(AttentionImpl):
                 self.scale,
                 False,
                 *scoring,
+                variant=variant,
             )
         else:
             torch.ops.longtail.paged_attention.default(
@@ -105,6 +117,7 @@ class KernelAttentionImpl(AttentionImpl):
                 getattr(layer, "mm_prefix_clamp_sliding_window", False),
                 layer._k_scale,
                 layer._v_scale,
+                variant=variant,
             )
         return output if halves is output else output.copy_(halves)
 

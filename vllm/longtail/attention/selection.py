@@ -7,6 +7,7 @@ import torch
 from vllm import envs
 from vllm.longtail.common.device import current_chip
 from vllm.longtail.hardware.table import Chip
+from vllm.longtail.kernels import choices
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -69,14 +70,33 @@ def volta_priorities(use_mla: bool) -> list[AttentionBackendEnum]:
     ]
 
 
+def failure_of_upstreams(backend: AttentionBackendEnum | None) -> str | None:
+    """What the card's check holds against a backend of upstream's. FlexAttention is not
+    checked, and has the same compiler as Triton's."""
+    is_triton = backend in (
+        AttentionBackendEnum.TRITON_ATTN,
+        AttentionBackendEnum.FLEX_ATTENTION,
+    )
+    return choices.failure_in(choices.TRITON_ATTENTION) if is_triton else None
+
+
+def reasons_against(
+    backend: AttentionBackendEnum,
+    capability: DeviceCapability,
+    config: "AttentionSelectorConfig",
+) -> list[str]:
+    if failure := failure_of_upstreams(backend):
+        return [failure]
+    return backend.get_class().validate_configuration(
+        device_capability=capability, **config._asdict()
+    )
+
+
 def on_host_executor(
     backend: AttentionBackendEnum, config: "AttentionSelectorConfig"
 ) -> str:
     """Return our backend's path for the cpu wheel, or raise if it cannot serve."""
-    reasons = backend.get_class().validate_configuration(
-        device_capability=_V100, **config._asdict()
-    )
-    if reasons:
+    if reasons := reasons_against(backend, _V100, config):
         raise ValueError(
             f"--attention-backend {backend.name} cannot run this model: "
             f"{'; '.join(reasons)}. It needs --dtype float16, a head size that is a "

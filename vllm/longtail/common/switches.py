@@ -32,6 +32,14 @@ def flag_to_turn_off(name: str) -> str:
     return f"--additional-config '{json.dumps({SECTION: {name: False}})}'"
 
 
+def with_values(
+    additional_config: object, values: dict[str, bool]
+) -> dict[str, object]:
+    """A copy of --additional-config in which those switches are set."""
+    others = additional_config if isinstance(additional_config, dict) else {}
+    return others | {SECTION: _read(additional_config) | values}
+
+
 def _read(additional_config: object) -> dict[str, bool]:
     # A plugin may put its own object here, which then has no section of ours.
     if not isinstance(additional_config, dict):

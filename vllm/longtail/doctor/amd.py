@@ -13,7 +13,6 @@ ROOT = Path("/")
 NO_DEVICE = "/dev/kfd does not exist"
 # The runtime applies the first, and numbers what is left for one of the others.
 VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-_MODULES = {"AMD": ("amdgpu",), "Hygon": ("hycu", "hydcu")}
 
 
 def read_driver() -> Driver:
@@ -25,8 +24,6 @@ def read_driver() -> Driver:
     closed = [gpu.render_node for gpu in gpus if not kfd.may_open(gpu.render_node)]
     denied = (p for p in [device, *closed] if p.exists() and not kfd.may_open(p))
     vendor = "Hygon" if any(gpu.vendor == "Hygon" for gpu in gpus) else "AMD"
-    modules = (ROOT / "sys/module" / name for name in _MODULES[vendor])
-    versions = (kfd.read_file(module / "version") for module in modules)
     error = None
     if topology is None:
         error = "its topology in /sys/class/kfd"
@@ -34,7 +31,7 @@ def read_driver() -> Driver:
         error = "the cards' render nodes in /dev/dri"
     return Driver(
         vendor=vendor,
-        version=next(filter(None, versions), None),
+        version=kfd.driver_version(vendor, ROOT),
         error=error,
         cards=tuple(_card(index, gpu) for index, gpu in enumerate(gpus)),
         denied=next((f"/{path.relative_to(ROOT)}" for path in denied), None),

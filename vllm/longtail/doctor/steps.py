@@ -1,7 +1,6 @@
 """Run what can crash or hang in processes of its own, and keep what they said."""
 
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Sequence
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import torch
 
+from vllm.longtail.common.complaints import complaints, told_as_raised
 from vllm.longtail.common.isolation import Limits, Stopped, run_isolated
 
 from . import amd
@@ -22,8 +22,6 @@ Result = TypeVar("Result")
 # No limit in effect: CUDA reserves address space by the size of the cards.
 _MEMORY_BYTES = 2**50
 _JOBS = 4
-_COMPLAINT = re.compile(r"error|fatal|\bfault\b|NCCL WARN", re.IGNORECASE)
-_KEPT_LINES, _KEPT_COLUMNS = 8, 400
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,8 @@ def _run(
                 if isinstance(result, Stopped):
                     # The limit on memory is never the reason.
                     reason = result.reason.partition(", or needed more")[0]
-                    yield position, Failure(reason, _complaints(logs[position], reason))
+                    printed = logs[position].read_text(errors="replace")
+                    yield position, Failure(reason, complaints(printed, reason))
                 else:
                     yield position, result
 
@@ -99,19 +98,6 @@ def _attempt(step: Callable[[], Result], log: Path) -> Result | Stopped:
             return step()
         except Exception as error:
             sys.stderr.flush()
-            lines = str(error).strip().splitlines()
-            # torch follows a card's error with lines of general advice.
-            if re.search("(CUDA|HIP) error", str(error)):
-                lines = lines[:1]
-            print(*lines[3:], sep="\n", file=output)
-            summary = " ".join(lines[:3]).rstrip(".")
-            return Stopped(f"raised {type(error).__name__}: {summary}")
-
-
-def _complaints(log: Path, reason: str) -> tuple[str, ...]:
-    with log.open(errors="replace") as file:
-        lines = (line.strip() for line in file if _COMPLAINT.search(line))
-        new = dict.fromkeys(
-            line[:_KEPT_COLUMNS] for line in lines if line not in reason
-        )
-    return tuple(new)[:_KEPT_LINES]
+            reason, rest = told_as_raised(error)
+            print(*rest, sep="\n", file=output)
+            return Stopped(reason)

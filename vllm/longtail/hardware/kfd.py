@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .table import UNSUPPORTED_CHIPS
 
+DRIVER_MODULES = {"AMD": ("amdgpu",), "Hygon": ("hycu", "hydcu")}
 _HYGON_VENDOR = 0x1D94
 _INTEGRATED = re.compile(r"gfx(90[29c]|103[3567]|1103|115.)")
 
@@ -43,6 +44,11 @@ def read_gpus(root: Path = Path("/")) -> list[Gpu] | None:
     # HIP passes over a card whose render node it cannot open. With none that opens,
     # the cards may only be withheld from this user or container, so all are listed.
     return [gpu for gpu in gpus if may_open(gpu.render_node)] or gpus
+
+
+def driver_version(vendor: str, root: Path = Path("/")) -> str | None:
+    files = (root / "sys/module" / name / "version" for name in DRIVER_MODULES[vendor])
+    return next(filter(None, map(read_file, files)), None)
 
 
 def may_open(device: Path) -> bool:

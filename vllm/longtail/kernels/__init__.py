@@ -25,14 +25,17 @@ def _family() -> str:
     return torch.ops.longtail.kernel_family()
 
 
+def library_path(family: str | None) -> Path:
+    return _GCN_ON_HOST if family == "gcn" and _GCN_ON_HOST.exists() else LIBRARY
+
+
 def load(family: str | None = None) -> None:
     """Register the wheel's ops, unless a build is loaded already.
 
     With no family, take the one that is loaded, or else the wheel's first.
     """
     if not is_loaded():
-        on_host = family == "gcn" and _GCN_ON_HOST.exists()
-        torch.ops.load_library(_GCN_ON_HOST if on_host else LIBRARY)
+        torch.ops.load_library(library_path(family))
     if family not in (None, loaded_family()):
         raise ValueError(
             f"the {family} kernels were asked for, but this process has the "

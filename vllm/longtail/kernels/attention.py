@@ -31,6 +31,10 @@ def variants(head_size: int, float8_cache: bool, adjusts_scores: bool) -> list[s
     )
 
 
+def _largest_head_size() -> int:
+    return max(torch.ops.longtail.attention_head_sizes())
+
+
 def cache_write_name(float8_cache: bool) -> str:
     return "cache_write_fp8" if float8_cache else "cache_write_fp16"
 
@@ -49,6 +53,8 @@ def choose(shape: Shape, query_tokens: int) -> str | None:
 
 def failure(head_size: int, float8_cache: bool) -> str | None:
     """Why ours must not serve. A backend is chosen without regard to soft caps."""
+    if not choices.has_failures() or head_size % 8 or head_size > _largest_head_size():
+        return None
     for adjusts_scores in (False, True):
         names = variants(head_size, float8_cache, adjusts_scores)
         if all(map(choices.has_failed, names)):

@@ -31,6 +31,10 @@ def add_timed(shape: str, rows: int, variant: str) -> None:
     _timed[shape, rows] = variant
 
 
+def has_failures() -> bool:
+    return bool(_failures)
+
+
 def has_failed(name: str) -> bool:
     return name in _failures
 

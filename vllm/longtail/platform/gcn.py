@@ -12,7 +12,11 @@ from packaging.version import Version
 
 from vllm.logger import init_logger
 from vllm.longtail import kernels
-from vllm.longtail.attention.selection import gcn_priorities
+from vllm.longtail.attention.selection import (
+    failure_of_upstreams,
+    gcn_priorities,
+    reasons_against,
+)
 from vllm.longtail.common.device import hip_wheel_chip
 from vllm.longtail.common.models import has_gated_delta
 from vllm.longtail.doctor.startup import explain_import
@@ -189,9 +193,7 @@ class GcnPlatform(RocmPlatform):
             )
         declined = []
         for backend in [selected_backend] if selected_backend else candidates:
-            reasons = backend.get_class().validate_configuration(
-                device_capability=cls.get_device_capability(), **config._asdict()
-            )
+            reasons = reasons_against(backend, cls.get_device_capability(), config)
             if not reasons:
                 return backend.get_path()
             declined.append(f"{backend.name}: {'; '.join(reasons)}")
@@ -214,8 +216,9 @@ class GcnPlatform(RocmPlatform):
     ) -> AttentionBackendEnum:
         from vllm.longtail.attention.encoder import our_backend
 
-        # Not SDPA: without flash-attn it may hold every pair of an image's patches.
-        choice = our_backend(head_size, dtype, backend) or backend
-        return super().get_vit_attn_backend(
-            head_size, dtype, choice or AttentionBackendEnum.TRITON_ATTN
-        )
+        # SDPA is last: without flash-attn it may hold every pair of an image's patches.
+        fallback = AttentionBackendEnum.TRITON_ATTN
+        if failure_of_upstreams(fallback):
+            fallback = AttentionBackendEnum.TORCH_SDPA
+        choice = our_backend(head_size, dtype, backend) or backend or fallback
+        return super().get_vit_attn_backend(head_size, dtype, choice)

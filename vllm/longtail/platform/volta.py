@@ -7,7 +7,12 @@ import torch
 
 from vllm import envs
 from vllm.logger import init_logger
-from vllm.longtail.attention.selection import volta_priorities
+from vllm.longtail.attention.selection import (
+    failure_of_upstreams,
+    reasons_against,
+    volta_priorities,
+)
+from vllm.longtail.hardware.table import CHIPS
 from vllm.longtail.platform import limits
 from vllm.platforms.cuda import CudaPlatform, _BackendCandidate
 from vllm.platforms.interface import DeviceCapability
@@ -20,7 +25,9 @@ if TYPE_CHECKING:
 logger = init_logger(__name__)
 
 _LIMITS = limits.Card(
-    kind="Volta", has_bfloat16=False, other_backends=limits.NEWER_NVIDIA_BACKENDS
+    kind="Volta",
+    has_bfloat16=CHIPS["sm70"].has_bfloat16,
+    other_backends=limits.NEWER_NVIDIA_BACKENDS,
 )
 
 
@@ -39,6 +46,18 @@ class VoltaPlatform(CudaPlatform):
         register_gated_delta_tiles()
 
     @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: AttentionBackendEnum | None,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        if failure := failure_of_upstreams(selected_backend):
+            raise ValueError(f"Remove --attention-backend: {failure}.")
+        config = attn_selector_config
+        return super().get_attn_backend_cls(selected_backend, config, num_heads)
+
+    @classmethod
     def get_valid_backends(
         cls,
         device_capability: DeviceCapability,
@@ -50,13 +69,10 @@ class VoltaPlatform(CudaPlatform):
         valid, declined = [], {}
         config = attn_selector_config
         for priority, backend in enumerate(volta_priorities(config.use_mla)):
-            backend_class = backend.get_class()
-            if reasons := backend_class.validate_configuration(
-                device_capability=device_capability, **config._asdict()
-            ):
+            if reasons := reasons_against(backend, device_capability, config):
                 declined[backend] = (priority, reasons)
             else:
-                valid.append(_BackendCandidate(backend_class, backend, priority))
+                valid.append(_BackendCandidate(backend.get_class(), backend, priority))
         return valid, declined
 
     @classmethod

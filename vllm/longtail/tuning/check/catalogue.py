@@ -1,0 +1,41 @@
+"""Which kernels are checked."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from vllm.longtail.kernels.packing import FORMATS
+from vllm.longtail.tuning.check import attention_cases, matmul_cases, upstream_cases
+from vllm.longtail.tuning.check.case import Kernel
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of upstream's Triton kernels."""
+
+    dtype: torch.dtype
+    head_size: int | None  # None if it has no ordinary attention
+    has_experts: bool
+
+
+def ours() -> list[Kernel]:
+    """Every variant of the loaded library, and its twins."""
+    return [
+        *attention_cases.kernels(),
+        *matmuls(FORMATS, for_experts=False),
+        *matmuls(FORMATS, for_experts=True),
+    ]
+
+
+def matmuls(formats: Iterable[str], for_experts: bool) -> list[Kernel]:
+    return [k for each in formats for k in matmul_cases.kernels(each, for_experts)]
+
+
+def for_card(needs: Needs) -> list[Kernel]:
+    kernels = [*upstream_cases.on_hip(), *ours()] if torch.version.hip else ours()
+    if needs.head_size:
+        kernels.append(upstream_cases.triton_attention(needs.head_size, needs.dtype))
+    if needs.has_experts:
+        kernels.append(upstream_cases.triton_experts(needs.dtype))
+    return kernels

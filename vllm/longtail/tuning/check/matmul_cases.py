@@ -1,0 +1,95 @@
+"""The check of each matmul variant and twin, in dense layers and with experts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from vllm.longtail.kernels import matmul
+from vllm.longtail.kernels.testing.matmul import (
+    QUANTIZATIONS,
+    DenseProduct,
+    ExpertProduct,
+    Weights,
+)
+from vllm.longtail.kernels.variants import Variant, matmul_variants
+from vllm.longtail.tuning.check.case import (
+    DEQUANTIZE,
+    LIBRARY_TOLERANCE,
+    TOLERANCE,
+    Case,
+    Kernel,
+)
+
+_GROUPS = {"int4": "4-bit matmul", "int8": "8-bit matmul"}
+# Blocks for each multiprocessor, and how many of them lie side by side.
+_ROUNDS, _MOST_ACROSS = 2, 4
+_EXPERTS, _TOP_K = 5, 2
+
+
+def kernels(format: str, for_experts: bool) -> Iterator[Kernel]:
+    cases = _expert_cases if for_experts else _dense_cases
+    op = "experts" if for_experts else "linear"
+    for variant in matmul_variants(format).values():
+        name = matmul.checked_name(variant.name, for_experts)
+        yield Kernel(name, op, partial(cases, format, variant, TOLERANCE))
+    for twin in matmul.twin_names(format, for_experts):
+        sizes = Variant(twin, rows=8, columns=64, inner=128)
+        yield Kernel(
+            matmul.checked_name(twin, for_experts),
+            "torch" if twin == matmul.torch_twin(format) else DEQUANTIZE,
+            partial(cases, format, sizes, LIBRARY_TOLERANCE),
+            calls_library=True,
+        )
+
+
+def _quantizations(format: str) -> tuple[str, str]:
+    """The richest and the plainest: with zero points, and without."""
+    names = [name for name, kind in QUANTIZATIONS.items() if kind.format == format]
+    return names[-1], names[0]
+
+
+def _dense_cases(
+    format: str, variant: Variant, tolerance: float, multiprocessors: int
+) -> Iterator[Case]:
+    group = _GROUPS.get(format, f"{format} matmul")
+    case = partial(_case, partial(matmul.linear, variant=variant.name), tolerance)
+    richest, plainest = _quantizations(format)
+    # Whole tiles and a ragged one, in each dimension.
+    across = min(multiprocessors, _MOST_ACROSS)
+    down = _ROUNDS * multiprocessors // across if multiprocessors > 1 else 1
+    inner = 2 * variant.inner + 40
+    weights = Weights(richest, (across * variant.columns + 8, inner), group_size=32)
+    yield case(group, DenseProduct(weights, down * variant.rows + 1, with_bias=True))
+    # Part of one tile, with one scale for each column.
+    weights = Weights(plainest, (40, variant.inner + 32))
+    yield case(group, DenseProduct(weights, max(1, variant.rows - 11)))
+    if matmul.is_few_row(variant.name):
+        weights = Weights(format, (across * variant.columns + 3, inner))
+        yield case("few-row matmul", DenseProduct(weights, variant.rows))
+
+
+def _expert_cases(
+    format: str, variant: Variant, tolerance: float, multiprocessors: int
+) -> Iterator[Case]:
+    call = partial(matmul.experts, variant=variant.name)
+    case = partial(_case, call, tolerance, "expert matmul")
+    richest, plainest = _quantizations(format)
+    # An expert has more routes than a tile holds, and one is on another rank.
+    weights = Weights(richest, (_EXPERTS, 40, 128), group_size=64)
+    tokens = max(2, multiprocessors // _TOP_K) * variant.rows + 2
+    ids = weights.routes(tokens, _TOP_K, 3 if multiprocessors == 1 else _EXPERTS)
+    ids[1, 1] = -1
+    yield case(ExpertProduct(weights, ids, True, True, with_route_weights=True))
+    # One token is not sorted.
+    weights = Weights(plainest, (_EXPERTS, variant.columns + 8, variant.inner + 40))
+    for tokens in (1, 2):
+        yield case(ExpertProduct(weights, weights.routes(tokens, _TOP_K, _EXPERTS)))
+
+
+def _case(
+    call: Callable[..., None], tolerance: float, group: str, product: DenseProduct
+) -> Case:
+    output, *arguments = product.arguments(product.new_output())
+    expected = product.reference(torch.float32)
+    return Case(group, call, output, tuple(arguments), expected, tolerance)

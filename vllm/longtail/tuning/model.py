@@ -1,0 +1,87 @@
+"""What an engine's config and loaded layers ask to have checked and timed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from vllm.config import VllmConfig
+from vllm.longtail.kernels import attention, choices, matmul
+from vllm.longtail.tuning.check.catalogue import Needs
+from vllm.longtail.tuning.timing import matmul_trials
+from vllm.longtail.tuning.timing.trial import Trial
+
+
+def needs(config: VllmConfig) -> Needs:
+    model = config.model_config
+    has_attention = not (model.use_mla or model.is_attention_free)
+    head_size = model.get_head_size() if has_attention else None
+    return Needs(model.dtype, head_size, model.is_moe)
+
+
+def row_counts(most_rows: int) -> list[int]:
+    last = choices.row_count_for(most_rows)
+    return [rows for rows in choices.ROW_COUNTS if rows <= last]
+
+
+def matrix_trials(worker: Any) -> list[Trial]:
+    """Each shape's decode and its longest prompt come first, and costly shapes before
+    cheap ones. So a search that runs out of time has done what matters most."""
+    from vllm.longtail.quant.matrices import matrices_of
+    from vllm.model_executor.layers.vocab_parallel_embedding import (
+        VocabParallelEmbedding,
+    )
+
+    config: VllmConfig = worker.vllm_config
+    layers: dict[matmul.Shape, list[matmul.Matrix]] = defaultdict(list)
+    most_rows: dict[matmul.Shape, int] = {}
+    for layer in _layers(worker):
+        rows = config.scheduler_config.max_num_batched_tokens
+        if isinstance(layer, VocabParallelEmbedding):  # an output head
+            sampled = 1 + config.num_speculative_tokens
+            rows = min(rows, sampled * config.scheduler_config.max_num_seqs)
+        for matrix in matrices_of(layer):
+            if matrix.format == "fp16" and not matrix.top_k:
+                rows = min(rows, matmul.MOST_FEW_ROWS)
+            if matrix.weight.is_cuda and matmul.candidates(matrix.shape):
+                layers[matrix.shape].append(matrix)
+                most_rows[matrix.shape] = max(rows, most_rows.get(matrix.shape, 0))
+
+    ranked = []
+    for shape, alike in layers.items():
+        counts = row_counts(most_rows[shape])
+        trials = [matmul_trials.trial(alike, rows) for rows in counts]
+        cost = len(alike) * trials[0].bytes
+        ranked += [(t.rows not in (1, counts[-1]), -cost, t) for t in trials]
+    return [trial for *_, trial in sorted(ranked, key=lambda entry: entry[:2])]
+
+
+def attention_shapes(config: VllmConfig) -> list[attention.Shape]:
+    """Of the layers that our attention serves, or could serve in Triton's place."""
+    from vllm.longtail.attention.backend import KernelAttentionBackend
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+    takes_half = config.model_config.dtype == torch.half
+    shapes = []
+    for layer in config.compilation_config.static_forward_context.values():
+        impl = getattr(layer, "impl", None)
+        if isinstance(shape := getattr(impl, "shape", None), attention.Shape):
+            shapes.append(shape)
+        elif takes_half and isinstance(impl, TritonAttentionImpl):
+            sizes = layer.head_size, layer.num_heads, layer.num_kv_heads
+            if KernelAttentionBackend.supports_head_size(layer.head_size):
+                shapes.append(attention.Shape(*sizes))
+    return [shape for shape in dict.fromkeys(shapes) if attention.candidates(shape)]
+
+
+def attention_backends(config: VllmConfig) -> tuple[str, ...]:
+    layers = config.compilation_config.static_forward_context.values()
+    backends = (getattr(layer, "attn_backend", None) for layer in layers)
+    return tuple({backend.get_name(): None for backend in backends if backend})
+
+
+def _layers(worker: Any) -> Iterator[Any]:
+    """Each once, though a draft model may share some with the target."""
+    models = filter(None, (worker.get_model(), worker.get_draft_model()))
+    yield from dict.fromkeys(layer for model in models for layer in model.modules())

@@ -1,0 +1,1 @@
+"""Times the variants that passed their check, and picks the fastest."""

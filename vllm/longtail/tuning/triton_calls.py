@@ -1,0 +1,66 @@
+"""Upstream's Triton attention, called as its backend calls it.
+
+Importing upstream's kernels needs the engine on a card, so that is done late.
+"""
+
+import torch
+
+Tensor = torch.Tensor
+
+
+def attend(
+    output: Tensor,
+    query: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    max_query_len: int,
+    scale: float,
+) -> None:
+    """Takes the first arguments of `paged_attention`. Unused slots must be finite."""
+    from vllm.v1.attention.backends import triton_attn as backend
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+    _, heads, head_size = query.shape
+    keys, values = _keys_and_values(kv_cache)
+    threshold = backend.MIN_LAUNCH_GRID_SIZE_2D // kv_cache.size(1)
+    segments = (threshold, heads, backend.NUM_PAR_SOFTMAX_SEGMENTS)
+    padded_head = 1 << (head_size - 1).bit_length()
+    unified_attention(
+        q=query,
+        k=keys,
+        v=values,
+        out=output,
+        cu_seqlens_q=query_start_loc,
+        max_seqlen_q=max_query_len,
+        seqused_k=seq_lens,
+        max_seqlen_k=block_table.size(1) * kv_cache.size(2),
+        softmax_scale=scale,
+        causal=True,
+        window_size=(-1, -1),
+        block_table=block_table,
+        softcap=0,
+        q_descale=None,
+        k_descale=None,
+        v_descale=None,
+        seq_threshold_3D=threshold,
+        num_par_softmax_segments=segments[-1],
+        softmax_segm_output=query.new_empty(*segments, padded_head, dtype=torch.float),
+        softmax_segm_max=query.new_empty(segments, dtype=torch.float),
+        softmax_segm_expsum=query.new_empty(segments, dtype=torch.float),
+    )
+
+
+def write_cache(kv_cache: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    from vllm.v1.attention.ops.triton_reshape_and_cache_flash import (
+        triton_reshape_and_cache_flash,
+    )
+
+    scale = key.new_ones((), dtype=torch.float)
+    caches = _keys_and_values(kv_cache)
+    triton_reshape_and_cache_flash(key, value, *caches, slots, "auto", scale, scale)
+
+
+def _keys_and_values(kv_cache: Tensor) -> tuple[Tensor, ...]:
+    return kv_cache.transpose(1, 2).chunk(2, dim=-1)
