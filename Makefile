@@ -85,6 +85,7 @@ gpu-check: venv ## on a real card: kernel tests and benchmarks, into one report
 
 bench: dev cuda-toolkit hip-toolkit ## print our kernels' modelled ceilings beside upstream's, and plot them
 	$(python) -m benchmarks.ceilings $(ARGS)
+	$(python) -m benchmarks.whole_step
 
 rebase: venv ## move the pin and the patches to upstream's VERSION (ARGS=--dry-run only reports)
 	@$(python) -m tools.patches rebase "$(VERSION)" $(ARGS)

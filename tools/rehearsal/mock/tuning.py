@@ -2,6 +2,7 @@
 are stood in for until a job asks for them."""
 
 import dataclasses
+import faulthandler
 import math
 import os
 import traceback
@@ -44,6 +45,7 @@ def fork_child(connection: Connection, log: IO[bytes]) -> psutil.Process:
     if pid := os.fork():
         return psutil.Process(pid)
     try:
+        faulthandler.disable()
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
         child.serve(connection)

@@ -85,9 +85,8 @@ class KernelAttentionImpl(AttentionImpl):
         scoring = (self.window, self.logits_soft_cap, self.alibi_slopes, self.sinks)
         variant = attention.choose(self.shape, batch.max_query_len)
         if variant is None:
-            raise RuntimeError(
-                attention.failure(self.head_size, self.shape.float8_cache)
-            )
+            reason = attention.failure(self.head_size, self.shape.float8_cache)
+            raise RuntimeError(f"No attention kernel is left: {reason}.")
         if self.attn_type in _UNCACHED_TYPES:
             torch.ops.longtail.varlen_attention.default(
                 halves,

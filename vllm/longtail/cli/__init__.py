@@ -11,11 +11,17 @@ from vllm.entrypoints.cli.types import CLISubcommand
 
 from .doctor import DoctorSubcommand
 from .tokenizer import TokenizerSubcommand
+from .tune import TuneSubcommand
 from .verify import VerifySubcommand
 
 
 def cmd_init() -> list[CLISubcommand]:
-    return [DoctorSubcommand(), TokenizerSubcommand(), VerifySubcommand()]
+    return [
+        DoctorSubcommand(),
+        TokenizerSubcommand(),
+        TuneSubcommand(),
+        VerifySubcommand(),
+    ]
 
 
 def run_if_ours() -> bool:

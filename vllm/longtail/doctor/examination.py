@@ -17,7 +17,7 @@ from .findings import Finding, fatal
 from .gather import gather, read_driver, read_packages
 from .paths import Paths, choose_paths
 from .rules import diagnose
-from .self_test import Check, run_checks
+from .self_test import Check, Choice, Outcome, run_on_card, run_on_host
 from .steps import Failure, run_each, show_only
 
 Result = TypeVar("Result")
@@ -32,6 +32,8 @@ class SelfTest:
     device: str  # "card N", or HOST_EXECUTOR
     checks: tuple[Check, ...]
     failure: str | None  # why there are no checks
+    cache: str | None = None  # the folder
+    choices: tuple[Choice, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,20 +95,25 @@ def _test_numpy(examination: Examination, target: Target, seconds: float) -> Non
 
 def _test_our_kernels(examination: Examination, target: Target, seconds: float) -> None:
     facts = examination.facts
-    steps: dict[str, Callable[[], tuple[Check, ...]]] = {
-        f"card {card.index}": partial(_on_card, card, partial(run_checks, "cuda"))
+    steps: dict[str, Callable[[], Outcome]] = {
+        f"card {card.index}": partial(_on_card, card, run_on_card)
         for card in facts.served_cards
-    } or {HOST_EXECUTOR: partial(run_checks, "cpu")}
+    } or {HOST_EXECUTOR: run_on_host}
     for device, result in zip(steps, run_each([*steps.values()], seconds), strict=True):
         if isinstance(result, Failure):
             examination.self_tests.append(SelfTest(device, (), result.reason))
             failure = result
         else:
-            examination.self_tests.append(SelfTest(device, result, None))
-            wrong = ", ".join(check.name for check in result if not check.passed)
-            if not wrong:
+            test = SelfTest(device, result.checks, None, result.cache, result.choices)
+            examination.self_tests.append(test)
+            if not result.failure:
                 continue
-            failure = Failure(f"gave wrong results for: {wrong}")
+            failure = result.failure
+            if result.has_replacements:
+                examination.findings.append(
+                    step_rules.kernels_replaced(device, failure)
+                )
+                continue
         finding = step_rules.self_test_fails(device, failure, facts, target)
         examination.findings.append(finding)
 

@@ -1,5 +1,6 @@
 """An examination as text, and as JSON."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -45,6 +46,7 @@ def as_text(examination: Examination) -> str:
     findings = examination.findings
     paths = asdict(examination.paths) if examination.paths else {}
     tests = [row for test in examination.self_tests for row in _test_rows(test)]
+    chosen = [row for test in examination.self_tests for row in _choice_rows(test)]
     sections = [
         _section("This machine", list(_fact_rows(examination.facts))),
         _section(
@@ -52,6 +54,7 @@ def as_text(examination: Examination) -> str:
             [(name.replace("_", " "), path) for name, path in paths.items()],
         ),
         _section("Self-test of our kernels", tests or _no_kernels(examination.facts)),
+        *([_section("Kernels chosen by timing", chosen)] if chosen else []),
         _section("Tests of the libraries", list(_library_rows(examination))),
         *map(str, findings),
     ]
@@ -118,7 +121,23 @@ def _test_rows(test: SelfTest) -> Iterator[Row]:
     for check in test.checks:
         error = "not finite" if check.error is None else f"{check.error:.1e}"
         mark = "" if check.passed else ": WRONG"
-        yield f"  {check.name}", f"error {error}, limit {check.tolerance:g}{mark}"
+        measured = f"error {error}, limit {check.tolerance:g}{mark}"
+        yield f"  {check.name} ", check.failure or measured
+
+
+def _choice_rows(test: SelfTest) -> Iterator[Row]:
+    if not test.cache:
+        return
+    yield test.device, test.cache
+    rows_of: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for choice in sorted(test.choices, key=lambda choice: (choice.shape, choice.rows)):
+        if choice.variant:
+            rows_of[choice.shape, choice.variant].append(str(choice.rows))
+    for (shape, variant), rows in rows_of.items():
+        yield "", f"{shape}: {variant} for rows {', '.join(rows)}"
+    kept = sum(not choice.variant for choice in test.choices)
+    summary = f"the built-in choice stands in {kept} of {len(test.choices)} timed cases"
+    yield "", summary if test.choices else "nothing has been timed yet"
 
 
 def _library_rows(examination: Examination) -> Iterator[Row]:

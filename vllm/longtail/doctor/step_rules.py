@@ -40,6 +40,17 @@ def self_test_fails(
     return _explain("self-test-fails", step, failure, remedy, facts, target)
 
 
+def kernels_replaced(device: str, failure: Failure) -> Finding:
+    return Finding(
+        "kernels-replaced",
+        Severity.WARNING,
+        f"The self-test ({device}) {_told(failure)}",
+        "The engine serves with kernels that passed, which may be slower. Please "
+        "attach the report to an issue",
+        "vllm doctor --json > report.json",
+    )
+
+
 def engine_fails(failure: Failure, facts: Facts, target: Target) -> Finding:
     remedy = install_wheel(facts, target)
     return _explain(

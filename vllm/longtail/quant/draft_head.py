@@ -16,8 +16,10 @@ import torch
 from vllm.logger import init_logger
 from vllm.longtail import kernels
 from vllm.longtail.common import switches
+from vllm.longtail.kernels import matmul
+from vllm.longtail.kernels.matmul import Matrix
 from vllm.longtail.kernels.packing import pack
-from vllm.longtail.quant import backends
+from vllm.longtail.quant import backends, linear_op  # noqa: F401
 from vllm.longtail.quant.shard import unsupported_group, unsupported_size
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -58,6 +60,12 @@ class QuantizedHead:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors)
 
+    @property
+    def matrix(self) -> Matrix:
+        weight, scales, zeros = self._tensors
+        columns, inner = self._head.weight.shape
+        return Matrix(columns, inner, "int4", weight, scales, zeros, self._group_size)
+
     def refresh(self) -> None:
         """In place, since CUDA graphs hold the addresses."""
         panel = 0
@@ -78,11 +86,10 @@ class QuantizedHead:
     def approximate(
         self, rows: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        logits = rows.new_empty(len(rows), len(self._head.weight))
-        torch.ops.longtail.weight_only_matmul(
-            logits, rows, "int4", *self._tensors, self._group_size, bias
+        matrix = self.matrix
+        return torch.ops.vllm.weight_only_linear(
+            rows, matrix.columns, *matrix.arguments, bias
         )
-        return logits
 
     def _correct_best(
         self, logits: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None
@@ -140,6 +147,8 @@ def quantize_draft_heads(
     if not (processors and heads):
         return
     kernels.load(backends.family())
+    if matmul.failure("int4", for_experts=False, twins_may_serve=False):
+        return  # a twin is slower than the fp16 head
     copies = {head: QuantizedHead(head) for head in heads}
     for processor in processors:
         processor.quantized_heads = copies

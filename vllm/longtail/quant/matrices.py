@@ -10,10 +10,13 @@ from vllm.longtail.quant.experts import GroupedExperts
 from vllm.longtail.quant.linear import WeightOnlyLinearMethod
 from vllm.longtail.quant.moe import WeightOnlyMoEMethod
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 
 def matrices_of(layer: Any) -> list[Matrix]:
+    if isinstance(layer, LogitsProcessor):
+        return [copy.matrix for copy in layer.quantized_heads.values()]
     method = getattr(layer, "quant_method", None)
     if isinstance(method, WeightOnlyLinearMethod):
         shard = method.kernel.shard

@@ -3,6 +3,7 @@
 import hashlib
 import platform
 from dataclasses import asdict, dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class Card:
         return Path(envs.VLLM_CACHE_ROOT, "longtail", "kernels", digest)
 
 
+@cache
 def describe(device: torch.device) -> Card:
     from vllm.triton_utils import triton
 

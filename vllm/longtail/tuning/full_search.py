@@ -84,7 +84,7 @@ def _attention_trials(config: VllmConfig) -> Iterator[Trial]:
     sequences, context = _BATCH
     for shape in model.attention_shapes(config):
         for tokens in model.row_counts(config.scheduler_config.max_num_batched_tokens):
-            yield attention_trials.trial(shape, tokens)
+            yield attention_trials.trial(shape, tokens, attention_trials.USUAL_CONTEXT)
         if long_context > attention_trials.USUAL_CONTEXT:
             for tokens in _AGENT_TOKENS:
                 yield attention_trials.trial(shape, tokens, long_context)

@@ -29,6 +29,7 @@ def matrix_trials(worker: Any) -> list[Trial]:
     """Each shape's decode and its longest prompt come first, and costly shapes before
     cheap ones. So a search that runs out of time has done what matters most."""
     from vllm.longtail.quant.matrices import matrices_of
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
     from vllm.model_executor.layers.vocab_parallel_embedding import (
         VocabParallelEmbedding,
     )
@@ -38,7 +39,7 @@ def matrix_trials(worker: Any) -> list[Trial]:
     most_rows: dict[matmul.Shape, int] = {}
     for layer in _layers(worker):
         rows = config.scheduler_config.max_num_batched_tokens
-        if isinstance(layer, VocabParallelEmbedding):  # an output head
+        if isinstance(layer, VocabParallelEmbedding | LogitsProcessor):  # a head
             sampled = 1 + config.num_speculative_tokens
             rows = min(rows, sampled * config.scheduler_config.max_num_seqs)
         for matrix in matrices_of(layer):

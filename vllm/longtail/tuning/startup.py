@@ -14,7 +14,7 @@ from vllm.longtail.common.switches import is_on
 from vllm.longtail.kernels import choices
 from vllm.longtail.tuning import card, checking, model, ranks, store
 from vllm.longtail.tuning.check import catalogue
-from vllm.longtail.tuning.timing.search import Timing, decide
+from vllm.longtail.tuning.timing.search import Timing, decide, disagreements
 from vllm.longtail.tuning.timing.timer import Timer
 from vllm.longtail.tuning.timing.trial import Trial
 
@@ -26,8 +26,8 @@ _PLEASE_REPORT = "Please attach the output of `vllm doctor --json` to an issue."
 
 def has_our_kernels(worker: Any) -> bool:
     """Not on the cpu wheel, whose host executor `vllm tune` checks on request."""
-    is_card = worker.device.type == "cuda"
-    return is_card and chip_kernel_family() in wheel_kernel_families()
+    is_ours = chip_kernel_family() in wheel_kernel_families()
+    return is_ours and worker.device.type == "cuda"
 
 
 def check_kernels(worker: Any) -> None:
@@ -45,6 +45,7 @@ def check_kernels(worker: Any) -> None:
     kernels.load(chip_kernel_family())
     wanted = catalogue.for_card(model.needs(config))
     own = checking.failures_of(checking.check_card(worker.device, wanted))
+    own |= disagreements(store.timings(card.describe(worker.device)).read())
     # One rank's failure binds all, so that they run the same kernels.
     by_rank = ranks.gather(config, own)
     failures = {name: what for each in by_rank for name, what in each.items()}
@@ -63,17 +64,17 @@ def check_kernels(worker: Any) -> None:
 def time_kernels(worker: Any) -> None:
     """Once the weights are loaded, and before memory is profiled or a graph is made."""
     config: VllmConfig = worker.vllm_config
-    is_wanted = is_on(config, "tune_kernels") and not envs.VLLM_BATCH_INVARIANT
-    # A challenger that has not been checked is not worth its risk.
-    if not (has_our_kernels(worker) and is_wanted and is_on(config, "check_kernels")):
+    if not has_our_kernels(worker) or envs.VLLM_BATCH_INVARIANT:
         return
-    wrong = {}
-    for timing in ranks.from_first(lambda: _timings_or_none(worker)):
+    # A challenger that has not been checked is not worth its risk.
+    if not (is_on(config, "tune_kernels") and is_on(config, "check_kernels")):
+        return
+    timings = ranks.from_first(lambda: _timings_or_none(worker))
+    for timing in timings:
         if timing.chosen:
             choices.add_timed(timing.shape, timing.rows, timing.chosen)
-        wrong |= dict.fromkeys(
-            timing.wrong, f"disagreed with its twin at {timing.shape}"
-        )
+    found = disagreements(timings).items()
+    wrong = {name: what for name, what in found if not choices.has_failed(name)}
     choices.add_failures(wrong)
     if wrong and ranks.is_first():
         logger.warning(
@@ -120,8 +121,8 @@ def _timings(worker: Any) -> list[Timing]:
             # And what cannot be kept is not timed, or no two starts would agree.
             if blanks and may_write and cache.write([*known, *blanks]):
                 new = _time_within_budget(untimed(known), config)
-                if cache.write([*known, *new, *blanks[len(new) :]]):
-                    known += new
+                cache.write([*known, *new, *blanks[len(new) :]])
+                known += new
     shapes = {trial.shape for trial in trials}
     shapes |= {str(shape) for shape in model.attention_shapes(config)}
     return [timing for timing in known if timing.shape in shapes]

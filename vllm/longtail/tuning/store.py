@@ -1,6 +1,5 @@
 """The cache of checks and timings: versioned JSON, locked and replaced whole."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -59,7 +58,7 @@ class Store(Generic[Entry]):
         try:
             contents = _File(1, self.card, entries)
             draft.write_bytes(self._format.dump_json(contents, indent=1))
-            os.replace(draft, self.path)
+            draft.replace(self.path)
         except OSError as error:
             self._warn(error)
             return False

@@ -14,7 +14,6 @@ from starlette.datastructures import State
 
 from vllm import SamplingParams
 from vllm.entrypoints.common import cli_args
-from vllm.entrypoints.common.startup import cli_env_setup
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -25,11 +24,11 @@ from vllm.exceptions import (
 )
 from vllm.longtail.checkpoint.adapter_folder import ADAPTER_FIELD
 from vllm.longtail.checkpoint.report import summarize
+from vllm.longtail.common import serve_flags
 from vllm.longtail.quant.backends import is_selected
 from vllm.longtail.tokenizer.verify import PROBES
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.utils import random_uuid
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from .prompts import NEW_TOKENS, PASSAGE, PASSAGE_TOKENS, TOP_TOKENS, Chat
 from .transcript import Answer, Checkpoint, Encoded, Transcript
@@ -42,23 +41,8 @@ _OVERRIDES = {
 }
 
 
-class _Parser(FlexibleArgumentParser):
-    def error(self, message: str) -> None:
-        raise argparse.ArgumentError(None, message)
-
-
 def parse_flags(model: str, flags: Sequence[str]) -> argparse.Namespace:
-    """Raises ArgumentError for what `vllm serve` would refuse with any model."""
-    cli_env_setup()
-    parser = cli_args.make_arg_parser(_Parser())
-    try:
-        args = parser.parse_args([f"--model={model}", *flags])
-        cli_args.validate_parsed_serve_args(args)
-    except (ValueError, TypeError, OSError, VLLMClientError) as error:
-        raise argparse.ArgumentError(None, str(error)) from None
-    if args.model_tag or args.model != model:
-        stray = args.model_tag or args.model
-        raise argparse.ArgumentError(None, f"{stray} is among the flags")
+    args = serve_flags.parse(model, flags)
     args.logprobs_mode, args.max_logprobs = "raw_logprobs", TOP_TOKENS
     return args
 

@@ -20,11 +20,11 @@ _SHARED_ARGUMENTS = 8  # by `paged_attention` and `triton_calls.attend`
 def trial(
     shape: attention.Shape,
     tokens: int,
-    context: int = USUAL_CONTEXT,
+    context: int,
     sequences: int = 1,
     with_triton: bool = True,
 ) -> Trial:
-    """Only the usual context, in one sequence, has the name that the engine looks up."""
+    """The engine looks up the name of one sequence with the usual context."""
     batch = Shape(
         ((tokens, context + tokens),) * sequences,
         *(shape.head_size, shape.kv_heads, shape.heads // shape.kv_heads),

@@ -1,6 +1,6 @@
 """Decides a trial: compares each variant with the twin, and times those that agree."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,9 +24,8 @@ class Timing:
     rows: int
     chosen: str | None = None  # None leaves the built-in choice
     built_in: str | None = None
-    seconds: dict[str, float] = field(
-        default_factory=dict
-    )  # of a call; none if untimed
+    # Of one call of each variant. Empty if no time was left for this case.
+    seconds: dict[str, float] = field(default_factory=dict)
     wrong: tuple[str, ...] = ()  # they disagreed with the twin
 
 
@@ -56,6 +55,15 @@ def winner(samples: Mapping[str, Samples], built_in: str) -> str | None:
     return best if has_margin and challenger.is_clearly_under(holder) else None
 
 
+def disagreements(timings: Iterable[Timing]) -> dict[str, str]:
+    """A variant that is wrong at one shape counts as having failed its check."""
+    return {
+        name: f"disagreed with its twin ({timing.shape})"
+        for timing in timings
+        for name in timing.wrong
+    }
+
+
 def _rotate(call: Call, calls: int) -> None:
     for turn in range(calls):
         call(turn)
@@ -63,7 +71,6 @@ def _rotate(call: Call, calls: int) -> None:
 
 def _compare(trial: Trial, calls: Mapping[str, Call]) -> tuple[list[str], list[str]]:
     """The variants that may be chosen, and those that disagree with the twin."""
-
     output = calls[trial.built_in](0)
 
     def result_of(name: str) -> torch.Tensor:
