@@ -16,7 +16,7 @@ from tools.rehearsal.reference import Reference
 from vllm import LLM, SamplingParams
 from vllm.longtail.tuning import checking, full_search, startup
 from vllm.longtail.tuning.check import catalogue, child
-from vllm.longtail.tuning.timing import limits, timer
+from vllm.longtail.tuning.timing import limits, timer, trial
 
 _OPS = ("weight_only_matmul", "few_row_matmul", "expert_matmul", "paged_attention")
 _phase = "serving"
@@ -85,7 +85,10 @@ def follow(script):
     replace(child, serve=_during("checking", child.serve))
     for module in (startup, full_search):
         replace(module, decide=_during("comparing", module.decide))
-    replace(timer.Timer, measure=_during("timing", timer.Timer.measure))
+    # Only the script's times count, so nothing is computed for the timer.
+    measure = interpreter.paused()(timer.Timer.measure)
+    replace(timer.Timer, measure=_during("timing", measure))
+    replace(trial, _MOST_CALLS=2)
     if script.breaks_timer:
         replace(timer, _capture=_fails)
 
