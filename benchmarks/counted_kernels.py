@@ -34,6 +34,19 @@ class Estimate:
     busy_blocks: int | None = None
 
 
+def attention_kernel(names: Sequence[str], kernel: str, variant: str) -> int:
+    """Which of the mangled names is the variant's prefill or decode kernel."""
+    head, cache, *options = variant.split("_")
+    chunk = "Half8" if cache == "fp16" else "Byte8"
+    pattern = re.compile(rf"{kernel}ILi(\d+)ENS_5{chunk}ELb{'adjusted' in options:d}E")
+    # On GCN some head sizes share a wider one's decode kernel.
+    return min(
+        (int(found[1]), index)
+        for index, each in enumerate(names)
+        if (found := pattern.search(each)) and int(found[1]) >= int(head[4:])
+    )[1]
+
+
 class CountedKernels(ABC):
     def __init__(self, family: str) -> None:
         if not kernels.is_loaded():
@@ -47,7 +60,7 @@ class CountedKernels(ABC):
         shape = Shape(((rows, keys),), model.head_size, group=1, causal=False)
         self._attend(Batch(replace(shape, cache_dtype=cache_dtype)))
         flops = 4 * rows * keys * model.head_size
-        return self._attention("prefill_attention", model, cache_dtype, flops)
+        return self._attention("prefill_attention", flops)
 
     def decode(
         self, model: Model, sequences: int, keys: int, cache_dtype: torch.dtype
@@ -68,7 +81,7 @@ class CountedKernels(ABC):
         splits = traffic.busy_blocks // (sequences * model.kv_heads)
         scratch = 0 if splits == 1 else 2 * splits * 4 * output.numel()
         return replace(
-            self._attention("decode_attention", model, cache_dtype, needed),
+            self._attention("decode_attention", needed),
             read_ratio=traffic.loaded_sectors * SECTOR_BYTES / needed,
             scratch_ratio=scratch / needed,
             busy_blocks=traffic.busy_blocks,
@@ -85,23 +98,8 @@ class CountedKernels(ABC):
         product.run(product.new_output(), variant=variant)
 
     @abstractmethod
-    def _attention(
-        self, name: str, model: Model, cache_dtype: torch.dtype, work: float
-    ) -> Estimate:
+    def _attention(self, name: str, work: float) -> Estimate:
         """The estimate for the launch just counted, which did `work`."""
-
-    @staticmethod
-    def _attention_variant(
-        names: Sequence[str], name: str, model: Model, cache_dtype: torch.dtype
-    ) -> int:
-        """Which of the mangled names is the narrowest kernel that holds the head."""
-        chunk = "Half8" if cache_dtype == torch.half else "Byte8"
-        pattern = re.compile(rf"{name}ILi(\d+)ENS_5{chunk}ELb0E")
-        return min(
-            (int(found[1]), index)
-            for index, each in enumerate(names)
-            if (found := pattern.search(each)) and int(found[1]) >= model.head_size
-        )[1]
 
     @staticmethod
     def _matmul_variant(names: Sequence[str], variant: Variant) -> int:

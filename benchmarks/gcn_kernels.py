@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
-import torch
-
 from benchmarks import gcn_model
-from benchmarks.counted_kernels import SECTOR_BYTES, CountedKernels, Estimate
+from benchmarks.counted_kernels import (
+    SECTOR_BYTES,
+    CountedKernels,
+    Estimate,
+    attention_kernel,
+)
 from benchmarks.shapes import GROUP_SIZE, INT4, INT4_BYTES, Model
 from tools.binaries.amdgcn import Kernel
 from tools.kernels import build
@@ -63,10 +66,8 @@ class GcnKernels(CountedKernels):
         flops = 2 * variant.rows * variant.columns * variant.inner
         return self._from_counts(kernel, "weight_only_matmul", flops)
 
-    def _attention(
-        self, name: str, model: Model, cache_dtype: torch.dtype, work: float
-    ) -> Estimate:
-        index = self._attention_variant(self._names, name, model, cache_dtype)
+    def _attention(self, name: str, work: float) -> Estimate:
+        index = attention_kernel(self._names, name, self._executor.last_variant(name))
         return self._from_counts(self._code[index], name, work)
 
     def _from_counts(self, kernel: Kernel, name: str, work: float) -> Estimate:

@@ -4,7 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.counted_kernels import SECTOR_BYTES, CountedKernels, Estimate
+from benchmarks.counted_kernels import (
+    SECTOR_BYTES,
+    CountedKernels,
+    Estimate,
+    attention_kernel,
+)
 from benchmarks.gated_delta_ceilings import OurKernels
 from benchmarks.sass_model import bound_loop, prefetch_distance, resident_warps
 from benchmarks.shapes import FEW_ROWS, GROUP_SIZE, INT4, INT4_BYTES, Model
@@ -58,10 +63,8 @@ class VoltaKernels(CountedKernels):
             self._counted[key] = self._executor.traffic("weight_only_matmul")
         return self._counted[key]
 
-    def _attention(
-        self, name: str, model: Model, cache_dtype: torch.dtype, work: float
-    ) -> Estimate:
-        index = self._attention_variant(self._names, name, model, cache_dtype)
+    def _attention(self, name: str, work: float) -> Estimate:
+        index = attention_kernel(self._names, name, self._executor.last_variant(name))
         kernel, traffic = self._sass[index], self._executor.traffic(name)
         steps = sum(each.mnemonic == "HMMA" for each in kernel.hot_loop("HMMA"))
         iterations = traffic.mma_instructions * _HMMA_STEPS_PER_MMA / steps

@@ -7,7 +7,9 @@ if(NOT LONGTAIL_ARCH MATCHES "^(host|sm70|gcn)$" OR NOT TORCH_DIR)
   message(FATAL_ERROR "Set LONGTAIL_ARCH to host, sm70 or gcn, and TORCH_DIR to torch's folder.")
 endif()
 
-set(kernel_sources attention/launch.cu quant/launch.cu)
+set(kernel_sources
+  attention/sizes/head80_to_128.cu attention/sizes/head256.cu attention/sizes/head64.cu
+  attention/launch.cu quant/launch.cu)
 set(volta_kernel_sources gated_delta/launch.cu)
 set(volta_sources ${volta_kernel_sources} ops/gated_delta.cpp)
 

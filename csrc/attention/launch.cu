@@ -4,18 +4,14 @@
 #include <stdexcept>
 
 #include "attention/cache_write.h"
-#include "attention/decode/kernel.h"
 #include "attention/decode/merge.h"
-#include "attention/prefill/kernel.h"
+#include "attention/prefill/merge.h"
+#include "attention/prefill/plan.h"
+#include "attention/products.h"
 
 namespace longtail::attention {
 namespace {
 
-using decode::decode_attention;
-using prefill::prefill_attention;
-
-// A sequence that would not fill one prefill block is better split by keys.
-constexpr int kMaxDecodeRows = 64;
 constexpr int kMaxDecodeTokens = 16;
 
 // Decode aims for two rounds of one-warp blocks on every multiprocessor.
@@ -23,64 +19,158 @@ constexpr int kDecodeBlocksPerMultiprocessor = 2 * decode::kResidentBlocks;
 // Even a batch that fills the card splits, or its longest sequence would hold it up.
 constexpr int kMinSplits = 8, kMaxSplits = 128;
 constexpr int kMinKeysPerSplitWhenIdle = 64, kMinKeysPerSplitWhenFull = 512;
+
+// Registers allow this many of prefill's threads on a multiprocessor of either family.
+constexpr int kResidentPrefillThreads = 256;
+constexpr int kMaxSplitRounds = 3;
+
+// A merge takes narrower slices until it has the first number of blocks for each
+// multiprocessor. Prefill's loops past the second.
+constexpr int kMinMergeBlocksPerMultiprocessor = 4, kMaxMergeBlocksPerMultiprocessor = 16;
+
 // vLLM's memory profile does not run attention, so scratch must stay small.
-constexpr int64_t kMaxScratchFloats = (32 << 20) / sizeof(float);
+constexpr int64_t kMaxScratchBytes = 32 << 20;
 
-int64_t partials_per_split(const AttentionParams& params) {
-  return decode::token_slots_before(params, params.sequences, params.tokens) * params.heads();
+int64_t partial_bytes(const AttentionParams& params) {
+  return params.head_size * sizeof(float) + sizeof(Float2);
 }
 
-int64_t floats_per_partial(const AttentionParams& params) {
-  return params.head_size + sizeof(Float2) / sizeof(float);
+int merge_slices(const AttentionParams& params, int slice_lanes) {
+  return ceil_div(params.head_size, slice_lanes * kDimsPerMergeLane);
 }
 
-SplitPlan plan_splits(const AttentionParams& params, int expected_tokens, int64_t max_keys,
-                      int multiprocessors) {
-  const int row_tiles = ceil_div(expected_tokens * params.heads_per_kv_head, decode::kRowsPerBlock);
-  const int64_t blocks = int64_t(params.sequences) * params.kv_heads * row_tiles;
-  const int64_t to_fill =
-      ceil_div<int64_t>(multiprocessors * kDecodeBlocksPerMultiprocessor, blocks);
-  const int min_keys = int(std::max<int64_t>(kMinKeysPerSplitWhenIdle,
-                                             kMinKeysPerSplitWhenFull / to_fill));
-  const int64_t splits = std::min({
-      std::clamp<int64_t>(to_fill, kMinSplits, kMaxSplits),
-      ceil_div<int64_t>(max_keys, min_keys),
-      kMaxScratchFloats / (partials_per_split(params) * floats_per_partial(params)),
-  });
-  return {int(std::max<int64_t>(1, splits)), min_keys, row_tiles};
+// The widest slices that fill the card, unless the lanes would run out of splits.
+int choose_slice_lanes(const AttentionParams& params, int64_t rows, int64_t max_splits,
+                       int multiprocessors) {
+  const auto should_narrow = [&](int lanes) {
+    if (lanes / 2 * kDimsPerMergeLane >= params.head_size) return true;
+    return rows * merge_slices(params, lanes) < kMinMergeBlocksPerMultiprocessor * multiprocessors &&
+           max_splits > arch::kWarpSize / lanes * kMergeLoadsInFlight;
+  };
+  int lanes = arch::kWarpSize;
+  while (lanes > kMinSliceLanes && should_narrow(lanes)) lanes /= 2;
+  return lanes;
 }
 
-// One variant of the kernels, and what launching it takes.
-struct Kernels {
-  void (*prefill)(AttentionParams);
-  LaunchShape (*prefill_shape)(const AttentionParams&);
-  void (*decode)(DecodeParams);
+void place_partials(Partials& partials, const AttentionParams& params, void* memory, int64_t count) {
+  partials.outputs = static_cast<float*>(memory);
+  partials.totals = reinterpret_cast<Float2*>(partials.outputs + count * params.head_size);
+}
+
+// Launches kernels under names that carry the variant's.
+struct Launcher {
+  const Variant& variant;
+  const arch::Stream& stream;
+
+  template <class Params>
+  void operator()(const char* name, void (*kernel)(Params), LaunchShape shape,
+                  const Params& params) const {
+    stream.launch((name + (":" + variant.name)).c_str(), kernel, shape, params);
+  }
 };
 
-template <int head_dims>
-LaunchShape prefill_shape(const AttentionParams& params) {
-  using Tile = prefill::TilingFor<head_dims>;
-  return {{prefill::tile_count<Tile>(params), params.kv_heads},
-          Tile::kThreads,
-          sizeof(typename Tile::SharedMemory)};
-}
+class PrefillLaunches {
+ public:
+  PrefillLaunches(const AttentionParams& attention, const PrefillKernel& kernel, int64_t max_keys,
+                  int multiprocessors)
+      : tiles_(prefill::unsplit_blocks_before(attention, kernel.rows, attention.sequences,
+                                              attention.tokens)) {
+    params_.attention = attention;
+    params_.tile_rows = kernel.rows;
+    const int round = params_.round_blocks = multiprocessors * (kResidentPrefillThreads / kernel.threads);
+    const int64_t max_splits = std::min<int64_t>(max_keys / prefill::kMinKeysPerSplit, kMaxSplitRounds * round);
+    const int64_t rounds =
+        std::min<int64_t>(ceil_div<int64_t>(int64_t(prefill::kEvenSplits) * tiles_, round), kMaxSplitRounds);
+    int64_t that_fit = (kMaxScratchBytes - table_bytes()) / (kernel.rows * partial_bytes(attention));
+    if (that_fit > round) that_fit -= that_fit % round;
+    if (std::min(max_splits, that_fit) < 2) return;
+    params_.max_split_blocks = int(std::min({rounds * round, tiles_ * max_splits, that_fit}));
 
-template <int head_dims, class Chunk, bool adjusts_scores>
-constexpr Kernels kVariant{prefill_attention<head_dims, Chunk, adjusts_scores>,
-                           prefill_shape<head_dims>,
-                           decode_attention<decode::compiled_dims(head_dims), Chunk, adjusts_scores>};
-
-template <int head_dims>
-Kernels kernels_at(VariantKey key) {
-  if (key.is_float8) {
-    return key.adjusts_scores ? kVariant<head_dims, Byte8, true> : kVariant<head_dims, Byte8, false>;
+    const int rows = attention.tokens * attention.heads();
+    const int lanes = choose_slice_lanes(attention, rows, max_splits, multiprocessors);
+    params_.partials.slice_lanes = lanes;
+    params_.merged_rows_per_turn = std::min(
+        rows, ceil_div(kMaxMergeBlocksPerMultiprocessor * multiprocessors, merge_slices(attention, lanes)));
   }
-  return key.adjusts_scores ? kVariant<head_dims, Half8, true> : kVariant<head_dims, Half8, false>;
-}
 
-struct Variant {
-  std::string name;
-  Kernels kernels;
+  int64_t scratch_bytes() const {
+    return may_split() ? table_bytes() + partials() * partial_bytes(params_.attention) : 0;
+  }
+
+  void run(void* scratch, const Launcher& launch) {
+    const AttentionParams& attention = params_.attention;
+    const PrefillKernel& kernel = launch.variant.prefill;
+    if (may_split()) {
+      place_partials(params_.partials, attention, scratch, partials());
+      params_.sequences = reinterpret_cast<SequenceSplits*>(params_.partials.totals + partials());
+      params_.starts = reinterpret_cast<SequenceStart*>(params_.sequences + attention.sequences);
+      launch("prefill_plan_splits", prefill::prefill_plan_splits, {{}, arch::kWarpSize}, params_);
+    }
+    launch("prefill_attention", kernel.function,
+           {{tiles_ + params_.max_split_blocks}, kernel.threads, kernel.shared_bytes}, params_);
+    if (may_split()) {
+      const Index3 grid{params_.merged_rows_per_turn, merge_slices(attention, params_.partials.slice_lanes)};
+      launch("prefill_merge_splits", prefill::prefill_merge_splits, {grid, arch::kWarpSize}, params_);
+    }
+  }
+
+ private:
+  bool may_split() const { return params_.max_split_blocks > 0; }
+  int64_t partials() const { return int64_t(params_.max_split_blocks) * params_.tile_rows; }
+  int64_t table_bytes() const {
+    const int64_t sequences = params_.attention.sequences;
+    return sequences * sizeof(SequenceSplits) + (sequences + 1) * sizeof(SequenceStart);
+  }
+
+  const int tiles_;  // at most
+  PrefillParams params_{};
+};
+
+class DecodeLaunches {
+ public:
+  DecodeLaunches(const AttentionParams& attention, int expected_tokens, int64_t max_keys,
+                 int multiprocessors) {
+    params_.attention = attention;
+    const int row_tiles = ceil_div(expected_tokens * attention.heads_per_kv_head, decode::kRowsPerBlock);
+    const int64_t blocks = int64_t(attention.sequences) * attention.kv_heads * row_tiles;
+    const int64_t to_fill = ceil_div<int64_t>(multiprocessors * kDecodeBlocksPerMultiprocessor, blocks);
+    const int min_keys =
+        int(std::max<int64_t>(kMinKeysPerSplitWhenIdle, kMinKeysPerSplitWhenFull / to_fill));
+    const int64_t splits = std::min({
+        std::clamp<int64_t>(to_fill, kMinSplits, kMaxSplits),
+        ceil_div<int64_t>(max_keys, min_keys),
+        kMaxScratchBytes / (partials_per_split() * partial_bytes(attention)),
+    });
+    params_.plan = {int(std::max<int64_t>(1, splits)), min_keys, expected_tokens, row_tiles};
+    const int64_t rows = int64_t(attention.sequences) * expected_tokens * attention.heads();
+    params_.partials.slice_lanes = choose_slice_lanes(attention, rows, splits, multiprocessors);
+  }
+
+  int64_t scratch_bytes() const { return may_split() ? partials() * partial_bytes(params_.attention) : 0; }
+
+  void run(void* scratch, const Launcher& launch) {
+    const AttentionParams& attention = params_.attention;
+    const SplitPlan& plan = params_.plan;
+    if (may_split()) place_partials(params_.partials, attention, scratch, partials());
+    launch("decode_attention", launch.variant.decode,
+           {{attention.sequences * plan.row_tiles, attention.kv_heads, plan.max_splits}, arch::kWarpSize},
+           params_);
+    if (may_split()) {
+      const Index3 grid{attention.sequences * plan.tokens, attention.heads(),
+                        merge_slices(attention, params_.partials.slice_lanes)};
+      launch("decode_merge_splits", decode::decode_merge_splits, {grid, arch::kWarpSize}, params_);
+    }
+  }
+
+ private:
+  bool may_split() const { return params_.plan.max_splits > 1; }
+  int64_t partials() const { return partials_per_split() * params_.plan.max_splits; }
+  int64_t partials_per_split() const {
+    const AttentionParams& attention = params_.attention;
+    return decode::token_slots_before(attention, attention.sequences, attention.tokens) * attention.heads();
+  }
+
+  DecodeParams params_{};
 };
 
 // Those of the narrowest compiled size that holds the head.
@@ -91,9 +181,7 @@ std::vector<Variant> variants_for(VariantKey key, std::integer_sequence<int, hea
   } else if (key.head_size > head_dims) {
     return variants_for(key, std::integer_sequence<int, wider...>{});
   }
-  const std::string name = "head" + std::to_string(head_dims) + (key.is_float8 ? "_fp8" : "_fp16") +
-                           (key.adjusts_scores ? "_adjusted" : "");
-  return {{name, kernels_at<head_dims>(key)}};
+  return variants_at<head_dims>(key);
 }
 
 Variant choose_variant(const AttentionParams& params, const std::optional<std::string>& name) {
@@ -127,36 +215,26 @@ void launch_attention(AttentionParams params, LengthHints hints,
                       const ScratchAllocator& allocate, const arch::Stream& stream) {
   const Variant variant = choose_variant(params, variant_name);
   if (params.tokens == 0 || params.sequences == 0) return;
-  const Kernels& kernels = variant.kernels;
-  const auto named = [&](const char* kernel) { return kernel + (":" + variant.name); };
 
-  const int limit = std::clamp(kMaxDecodeRows / params.heads_per_kv_head, 1, kMaxDecodeTokens);
-  const bool has_prefill = hints.max_query_tokens > limit;
-  // Without a prefill launch, decode takes every sequence, however long.
-  params.decode_token_limit = has_prefill ? limit : params.tokens;
-  if (has_prefill) {
-    stream.launch(named("prefill_attention").c_str(), kernels.prefill,
-                  kernels.prefill_shape(params), params);
-  }
+  const int limit = std::clamp(variant.max_decode_rows / params.heads_per_kv_head, 1, kMaxDecodeTokens);
+  const int64_t longest = std::clamp<int64_t>(hints.max_query_tokens, 1, params.tokens);
+  const int64_t shortest = params.tokens - (params.sequences - 1) * longest;  // at least
+  const bool has_prefill = longest > limit, has_decode = !has_prefill || shortest <= limit;
+  // A kernel that is launched alone takes every sequence, whatever its length.
+  params.decode_token_limit = !has_prefill ? params.tokens : has_decode ? limit : 0;
 
-  const int expected_tokens = has_prefill ? 1 : int(std::max<int64_t>(1, hints.max_query_tokens));
-  DecodeParams split{params,
-                      plan_splits(params, expected_tokens, hints.max_keys, stream.multiprocessors()),
-                      nullptr, nullptr};
-  if (split.plan.max_splits > 1) {
-    const int64_t partials = partials_per_split(params) * split.plan.max_splits;
-    split.partial_outputs =
-        static_cast<float*>(allocate(partials * floats_per_partial(params) * sizeof(float)));
-    split.partial_totals =
-        reinterpret_cast<Float2*>(split.partial_outputs + partials * params.head_size);
-  }
-  const Index3 grid{params.sequences * split.plan.row_tiles, params.kv_heads, split.plan.max_splits};
-  stream.launch(named("decode_attention").c_str(), kernels.decode, {grid, arch::kWarpSize}, split);
-  if (split.plan.max_splits > 1) {
-    const int threads = ceil_div(params.head_size / 2, arch::kWarpSize) * arch::kWarpSize;
-    stream.launch(named("decode_merge_splits").c_str(), decode::decode_merge_splits,
-                  {{params.sequences, params.heads()}, threads}, split);
-  }
+  const int multiprocessors = stream.multiprocessors();
+  std::optional<PrefillLaunches> prefills;
+  std::optional<DecodeLaunches> decodes;
+  if (has_prefill) prefills.emplace(params, variant.prefill, hints.max_keys, multiprocessors);
+  if (has_decode) decodes.emplace(params, has_prefill ? 1 : int(longest), hints.max_keys, multiprocessors);
+
+  // Prefill is done with the scratch before decode starts.
+  const int64_t bytes =
+      std::max(prefills ? prefills->scratch_bytes() : 0, decodes ? decodes->scratch_bytes() : 0);
+  void* const scratch = bytes ? allocate(bytes) : nullptr;
+  if (prefills) prefills->run(scratch, {variant, stream});
+  if (decodes) decodes->run(scratch, {variant, stream});
 }
 
 void launch_cache_write(const CacheWriteParams& params, const arch::Stream& stream) {

@@ -7,7 +7,7 @@
 
 #include "arch/arch.h"
 #include "arch/scratch.h"
-#include "attention/params.h"
+#include "attention/variants.h"
 
 namespace longtail::attention {
 
@@ -16,12 +16,6 @@ namespace longtail::attention {
 struct LengthHints {
   int64_t max_query_tokens;
   int64_t max_keys;
-};
-
-// What decides which variants can serve a call.
-struct VariantKey {
-  int head_size;
-  bool is_float8, adjusts_scores;
 };
 
 std::vector<int64_t> compiled_head_sizes();

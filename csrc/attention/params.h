@@ -82,19 +82,57 @@ struct AttentionParams {
   LT_ANYWHERE int heads() const { return kv_heads * heads_per_kv_head; }
 };
 
+constexpr int kDimsPerMergeLane = 4, kMergeLoadsInFlight = 8;
+// The narrowest slice of a merge is two sectors of fp32, and one of fp16.
+constexpr int kMinSliceLanes = 4;
+
+struct alignas(16) Float4 {
+  float items[kDimsPerMergeLane];
+};
+
+// The results of each row over each split of its keys, not yet normalised.
+struct Partials {
+  float* outputs;   // [index, dim]
+  Float2* totals;   // [index] of (maximum, sum)
+  int slice_lanes;  // that divide a slice of the dims in the merge; a power of two
+};
+
 // How decode divides each sequence's keys among blocks.
 struct SplitPlan {
   int max_splits;
   int min_keys_per_split;
+  int tokens;     // expected of a sequence
   int row_tiles;  // blocks that share a sequence's query rows
 };
 
 struct DecodeParams {
   AttentionParams attention;
   SplitPlan plan;
-  // Each split's results, not yet normalised. Null if max_splits is 1.
-  float* partial_outputs;  // [token slot, head, split, dim]
-  Float2* partial_totals;  // [token slot, head, split] of (maximum, sum)
+  Partials partials;  // by (token slot, head, split); null if max_splits is 1
+};
+
+// How prefill divides a sequence's keys. All zero if it does not.
+struct alignas(16) SequenceSplits {
+  int split_tiles;
+  int split_blocks;  // that share them: at least two for each
+  int first_slot;    // of those blocks, among the partial results
+};
+
+// What the sequences before one add up to.
+struct alignas(8) SequenceStart {
+  int block, split_row;
+};
+
+struct PrefillParams {
+  AttentionParams attention;
+  int tile_rows;
+  int round_blocks;  // that the card runs at once
+  int max_split_blocks;
+  int merged_rows_per_turn;
+  // prefill_plan_splits writes the first two. All are null if max_split_blocks is 0.
+  SequenceSplits* sequences;
+  SequenceStart* starts;  // [sequences + 1]
+  Partials partials;      // by (slot, row of the tile)
 };
 
 struct CacheWriteParams {

@@ -22,16 +22,16 @@ class RowTile {
 
  public:
   LT_DEVICE RowTile(const AttentionParams& params, const Sequence& sequence, Layout layout,
-                    int kv_head, int first_row)
-      : params_(params), sequence_(sequence), layout_(layout), kv_head_(kv_head),
-        first_row_(first_row), scale_(kLog2E * params.scale * scale_of(params, params.cache.keys)) {
-    const KeyRange first = sequence.visible_keys(params, row_at(0).token);
-    const KeyRange last = sequence.visible_keys(params, row_at(Layout::kRows - 1).token);
+                    TileOrigin origin)
+      : params_(params), layout_(layout),
+        scale_(kLog2E * params.scale * scale_of(params, params.cache.keys)) {
+    const KeyRange first = sequence.visible_keys(params, origin.row(params_, 0).token);
+    const KeyRange last = sequence.visible_keys(params, origin.row(params_, Layout::kRows - 1).token);
     keys_ = {first.begin, last.end};
     unmasked_ = {last.begin, first.end};
     LT_UNROLL
     for (int held = 0; held < kHeldRows; ++held) {
-      const QueryRow row = held_row(held);
+      const QueryRow row = held_row(origin, held);
       visible_[held] = sequence.visible_keys(params, row.token);
       if constexpr (adjusts_scores) {
         positions_[held] = sequence.position(row.token);
@@ -44,9 +44,9 @@ class RowTile {
   // The keys that some row of the tile sees.
   LT_DEVICE KeyRange keys() const { return keys_; }
 
-  LT_DEVICE Half8 read_query(int row_in_tile, int chunk) const {
-    const QueryRow row = row_at(row_in_tile);
-    const Half* query = params_.query.row(sequence_.first_token + row.token, row.head);
+  LT_DEVICE Half8 read_query(TileOrigin origin, int row_in_tile, int chunk) const {
+    const QueryRow row = origin.row(params_, row_in_tile);
+    const Half* query = params_.query.row(origin.first_token + row.token, row.head);
     return arch::load_global(reinterpret_cast<const Half8*>(query) + chunk,
                              chunk * kHalvesPerChunk < params_.head_size);
   }
@@ -63,12 +63,12 @@ class RowTile {
     to_weights(scores);
   }
 
-  LT_DEVICE void write_output() const {
+  LT_DEVICE void write_output(TileOrigin origin) const {
     const auto factors = by_output_row<float>([&](int held) {
-      return output_factor(params_, row_total(held), held_row(held).head);
+      return output_factor(params_, row_total(held), held_row(origin, held).head);
     });
-    for_each_output_row([&](int index, QueryRow row) {
-      Half* output = params_.output.row(sequence_.first_token + row.token, row.head);
+    for_each_output_row(origin, [&](int index, QueryRow row) {
+      Half* output = params_.output.row(origin.first_token + row.token, row.head);
       const float factor = factors.of_row[index];
       for_each_dim_pair(index, [&](int dim, float first, float second) {
         arch::store_global(reinterpret_cast<Half2*>(output + dim),
@@ -80,16 +80,16 @@ class RowTile {
 
   // `index_of(row)` places a row in the two arrays of partial results.
   template <class IndexOf>
-  LT_DEVICE void write_partial(float* partials, Float2* totals, IndexOf index_of) const {
+  LT_DEVICE void write_partial(TileOrigin origin, const Partials& partials, IndexOf index_of) const {
     LT_UNROLL
     for (int held = 0; held < kHeldRows; ++held) {
-      const QueryRow row = held_row(held);
+      const QueryRow row = held_row(origin, held);
       const RunningSoftmax total = row_total(held);
-      arch::store_global(totals + index_of(row), Float2{total.maximum, total.sum},
+      arch::store_global(partials.totals + index_of(row), Float2{total.maximum, total.sum},
                          row.exists && layout_.leads_row());
     }
-    for_each_output_row([&](int index, QueryRow row) {
-      float* partial = partials + index_of(row) * params_.head_size;
+    for_each_output_row(origin, [&](int index, QueryRow row) {
+      float* partial = partials.outputs + index_of(row) * params_.head_size;
       for_each_dim_pair(index, [&](int dim, float first, float second) {
         arch::store_global(reinterpret_cast<Float2*>(partial + dim), Float2{first, second},
                            row.exists && dim < params_.head_size);
@@ -101,10 +101,9 @@ class RowTile {
   Outputs outputs = {};
 
  private:
-  LT_DEVICE QueryRow row_at(int row) const {
-    return sequence_.query_row(params_, kv_head_, first_row_ + row);
+  LT_DEVICE QueryRow held_row(TileOrigin origin, int held) const {
+    return origin.row(params_, layout_.held_row(held));
   }
-  LT_DEVICE QueryRow held_row(int held) const { return row_at(layout_.held_row(held)); }
 
   template <class Item>
   struct ByOutputRow {
@@ -123,10 +122,10 @@ class RowTile {
   }
 
   template <class Visit>
-  LT_DEVICE void for_each_output_row(Visit visit) const {
-    const auto exist = by_output_row<int>([&](int held) { return held_row(held).exists; });
-    const auto tokens = by_output_row<int>([&](int held) { return held_row(held).token; });
-    const auto heads = by_output_row<int>([&](int held) { return held_row(held).head; });
+  LT_DEVICE void for_each_output_row(TileOrigin origin, Visit visit) const {
+    const auto exist = by_output_row<int>([&](int held) { return held_row(origin, held).exists; });
+    const auto tokens = by_output_row<int>([&](int held) { return held_row(origin, held).token; });
+    const auto heads = by_output_row<int>([&](int held) { return held_row(origin, held).head; });
     LT_UNROLL
     for (int index = 0; index < kOutputRows; ++index) {
       visit(index, QueryRow{exist.of_row[index] != 0, tokens.of_row[index], heads.of_row[index]});
@@ -208,9 +207,7 @@ class RowTile {
   }
 
   const AttentionParams& params_;
-  const Sequence& sequence_;
   const Layout layout_;
-  const int kv_head_, first_row_;
   const float scale_;  // from a dot product to a logit
 
   KeyRange keys_, unmasked_, visible_[kHeldRows];

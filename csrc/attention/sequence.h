@@ -23,6 +23,19 @@ struct QueryRow {
   int head;
 };
 
+// Where a tile's rows begin.
+struct alignas(16) TileOrigin {
+  int first_token, tokens;  // the sequence's
+  int kv_head, first_row;
+
+  LT_DEVICE QueryRow row(const AttentionParams& params, int in_tile) const {
+    const unsigned group = params.heads_per_kv_head;
+    const int rows = tokens * group, row = first_row + in_tile;
+    const unsigned clamped = min_of(row, rows - 1);
+    return {row < rows, int(clamped / group), int(kv_head * group + clamped % group)};
+  }
+};
+
 // Lengths are read on the device, so a CUDA graph can replay with new ones.
 struct Sequence {
   int index;
@@ -43,10 +56,8 @@ struct Sequence {
     return tokens * params.heads_per_kv_head;
   }
 
-  LT_DEVICE QueryRow query_row(const AttentionParams& params, int kv_head, int row) const {
-    const unsigned group = params.heads_per_kv_head;
-    const unsigned clamped = min_of(row, rows(params) - 1);
-    return {row < rows(params), int(clamped / group), int(kv_head * group + clamped % group)};
+  LT_DEVICE TileOrigin tile_from(int kv_head, int first_row) const {
+    return {first_token, tokens, kv_head, first_row};
   }
 
   // The query tokens are the sequence's last.

@@ -82,7 +82,8 @@ def test_smollm2_matches_transformers(serve_through_volta):
     assert cached == (len(prompts[-1]) - 1) // BLOCK * BLOCK
     layers = reference.config.num_hidden_layers
     assert counts["prefill_attention"] >= 3 * layers
-    assert counts["decode_attention"] == counts["write_kv_cache"] >= NEW_TOKENS * layers
+    assert counts["write_kv_cache"] >= NEW_TOKENS * layers
+    assert counts["decode_attention"] >= (NEW_TOKENS - 1) * layers
     assert counts["decode_merge_splits"] > 0
 
 

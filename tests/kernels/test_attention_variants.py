@@ -9,10 +9,10 @@ import torch
 
 from tests.kernels.checks import assert_accurate, run_guarded
 from tests.kernels.test_attention import HEAD_SIZES
+from tests.kernels.test_on_executor import KERNELS
 from tests.support.parameters import tiered
 from vllm.longtail.kernels.testing.attention import Batch, Shape, covering_shapes
 
-KERNELS = ("prefill_attention", "decode_attention", "decode_merge_splits")
 KINDS = list(product([False, True], repeat=2))  # (8-bit cache, adjusted scores)
 
 
@@ -65,6 +65,6 @@ def test_covering_shapes_reach_every_kernel(executor, head_size):
         executor.reset(count_traffic=True)
         for batch in batches(head_size, False, False):
             batch.attend(batch.query.clone(), variant=name)
-        for kernel in KERNELS:
+        for kernel in (*KERNELS, "prefill_plan_splits"):
             assert executor.traffic(kernel).stored_bytes, kernel
             assert executor.last_variant(kernel) == name

@@ -82,8 +82,8 @@ class Buffers:
             self.cache[blocks, :, at % 16] = torch.nan
 
 
-@pytest.mark.parametrize("captured_query_len", tiered([1, 3, 40], [1, 40]))
-@pytest.mark.parametrize("window", tiered([0, 150], [150]))
+@pytest.mark.parametrize("captured_query_len", tiered([1, 3, 12, 40], [1, 12, 40]))
+@pytest.mark.parametrize("window", tiered([0, 350], [350]))
 def test_replay_with_new_lengths(device, capture, captured_query_len, window):
     shape = Shape(((1, 1),) * SEQUENCES, 128, kv_heads=2, group=7, window=window)
     buffers, first = Buffers(shape, device), Batch(shape, device)
@@ -97,6 +97,7 @@ def test_replay_with_new_lengths(device, capture, captured_query_len, window):
             ((1, 1200), (1, 65), (1, 2), (1, 500)),
             ((1, 777),),
             ((3, 300), (3, 90)),
+            ((20, 1100), (12, 12)),
             ((1, 400), (44, 130), (2, 2)),
         ]
     ):

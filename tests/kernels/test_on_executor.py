@@ -11,12 +11,14 @@ from vllm.longtail.kernels.testing.attention import Batch, Shape
 
 pytestmark = pytest.mark.no_card
 
-KERNELS = ("prefill_attention", "decode_attention", "decode_merge_splits")
+PREFILL_KERNELS = {"prefill_attention", "prefill_merge_splits"}
+DECODE_KERNELS = {"decode_attention", "decode_merge_splits"}
+KERNELS = PREFILL_KERNELS | DECODE_KERNELS
 
 
 @pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [64, 256]))
 def test_thread_order_changes_no_bit(executor, head_size):
-    batch = Batch(Shape(MIXED, head_size))
+    batch = Batch(Shape((*MIXED, (17, 500)), head_size))
     forward = check(batch)
     for order, seed in [(Order.REVERSE, 0), (Order.SHUFFLED, 1), (Order.SHUFFLED, 2)]:
         executor.reset(order, seed)
@@ -27,12 +29,10 @@ def test_thread_order_changes_no_bit(executor, head_size):
     ("lengths", "ran"),
     [
         (((1, 30), (1, 9)), {"decode_attention"}),
-        (((1, 900), (4, 9)), {"decode_attention", "decode_merge_splits"}),
+        (((1, 900), (4, 9)), DECODE_KERNELS),
         (((200, 200),), {"prefill_attention"}),
-        (
-            ((40, 40), (1, 900)),
-            {"prefill_attention", "decode_attention", "decode_merge_splits"},
-        ),
+        (((20, 900),), PREFILL_KERNELS),
+        (((40, 40), (1, 900)), {"prefill_attention", *DECODE_KERNELS}),
     ],
 )
 def test_the_op_chooses_kernels_by_size(executor, lengths, ran):

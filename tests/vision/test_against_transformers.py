@@ -33,7 +33,7 @@ def check(model, flags, *others, tolerance, layers=(checkpoints.LAYERS,) * 2, **
         in_tower, in_decoder = layers
         assert found.launches["tower"] == in_tower
         assert found.launches["prefill_attention"] >= in_decoder
-        assert found.launches["decode_attention"] >= NEW_TOKENS * in_decoder
+        assert found.launches["decode_attention"] >= (NEW_TOKENS - 1) * in_decoder
     else:
         assert not any(found.launches.values())
     return found

@@ -8,11 +8,11 @@
 namespace longtail::attention::decode {
 
 template <int head_dims, class Chunk, bool adjusts_scores>
-LT_DEVICE void attend(const AttentionParams& params, const Sequence& sequence, int kv_head,
+LT_DEVICE void attend(const AttentionParams& params, const Sequence& sequence, TileOrigin origin,
                       KeyRange keys, WarpTile<head_dims, Chunk> warp,
                       RowTile<WarpTile<head_dims, Chunk>, adjusts_scores>& rows) {
   using Warp = WarpTile<head_dims, Chunk>;
-  const PageReader<Chunk> pages(params, sequence, kv_head, keys);
+  const PageReader<Chunk> pages(params, sequence, origin.kv_head, keys);
   const auto reader = [&](const PagedTensor& source, CachePlace place, int first_key) {
     return [&, place, first_key](int ahead, int chunk) {
       return pages.read(source, place, first_key, ahead, chunk);
@@ -23,7 +23,7 @@ LT_DEVICE void attend(const AttentionParams& params, const Sequence& sequence, i
   CachePlace place = pages.locate(start + Warp::kKeys);
 
   typename Warp::Query query;
-  warp.keep_query(query, [&](int row, int chunk) { return rows.read_query(row, chunk); });
+  warp.keep_query(query, [&](int row, int chunk) { return rows.read_query(origin, row, chunk); });
   typename Warp::Keys key_tile;
   typename Warp::Values value_tile;
   // In the loop's order, or its waits would be for the later of the two.
@@ -74,12 +74,13 @@ void decode_attention(const DecodeParams params) {
   for (int first_row = block.x % params.plan.row_tiles * kRowsPerBlock;
        first_row < sequence.rows(attention); first_row += params.plan.row_tiles * kRowsPerBlock) {
     const WarpTile<head_dims, Chunk> warp(arch::thread_index());
-    RowTile<WarpTile<head_dims, Chunk>, adjusts_scores> rows(attention, sequence, warp, kv_head, first_row);
-    attend(attention, sequence, kv_head, rows.keys().within(splits.keys(split)), warp, rows);
+    const TileOrigin origin = sequence.tile_from(kv_head, first_row);
+    RowTile<WarpTile<head_dims, Chunk>, adjusts_scores> rows(attention, sequence, warp, origin);
+    attend(attention, sequence, origin, rows.keys().within(splits.keys(split)), warp, rows);
     if (splits.count() == 1) {
-      rows.write_output();
+      rows.write_output(origin);
     } else {
-      rows.write_partial(params.partial_outputs, params.partial_totals, [&](QueryRow row) {
+      rows.write_partial(origin, params.partials, [&](QueryRow row) {
         return first_partial(params, sequence, row.token, row.head) + split;
       });
     }

@@ -15,6 +15,9 @@ constexpr int kRowsPerBlock = 8;
 // Registers allow one on each SIMD.
 constexpr int kResidentBlocks = 4;
 
+// A sequence that would not fill one prefill block is better split by keys.
+constexpr int max_rows(int /*head_dims*/) { return 64; }
+
 constexpr int compiled_dims(unsigned head_dims) { return std::bit_ceil(head_dims); }
 
 template <int head_dims>

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "attention/gcn/team.h"
+#include "attention/prefill/splits.h"
 
 namespace longtail::attention::prefill {
 
@@ -23,6 +24,7 @@ struct Tiling {
   struct SharedMemory {
     Half8 keys[kKeys][kChunks];
     Half8 values[kKeys / 2][2][kChunks];  // interleaved: [pair][half of the dims][chunk]
+    Destination destination;
 
     LT_DEVICE void store(int key, int chunk, const Half8 (&of_keys)[2], const Half8 (&of_values)[2]) {
       const ChunkPair pairs = interleave(of_values[0], of_values[1]);

@@ -24,6 +24,9 @@ class WarpTile : public Tile::Team {
   LT_DEVICE int held_row(int /*held*/) const { return first_row() + this->row_in(0); }
   LT_DEVICE int held_key(int round, int element) const { return 2 * pair_of(round, 0) + element; }
   LT_DEVICE int held_dim(int fragment, int element) const { return this->dim_of(fragment, element); }
+  LT_DEVICE bool leads_row() const { return this->lane_ < Team::kOutputRows; }
+  // A wave has its SIMD to itself, so skipping its products would help no other.
+  LT_DEVICE static constexpr bool scores_any_of(int /*rows*/) { return true; }
 
   template <class Operation>
   LT_DEVICE static float reduce_over_row(float value, Operation combine) {

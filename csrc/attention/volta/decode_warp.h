@@ -13,6 +13,9 @@ namespace longtail::attention::decode {
 constexpr int kRowsPerBlock = 8;
 constexpr int kResidentBlocks = 8;
 
+// A sequence that would not fill one prefill block is better split by keys.
+constexpr int max_rows(int /*head_dims*/) { return 64; }
+
 constexpr int compiled_dims(int head_dims) { return head_dims; }
 
 // A kernel also serves head sizes below `head_dims`: the rest reads as zero.

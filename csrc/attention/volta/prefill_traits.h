@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "arch/arch.h"
-#include "attention/params.h"
+#include "attention/prefill/splits.h"
 
 namespace longtail::attention::prefill {
 
@@ -27,6 +27,7 @@ struct Tiling {
     Half8 keys[kKeys][kChunks + 1];
     Half8 values[kKeys][kChunks + 2];
     Half8 queries[max_of(1, kQueryChunksInShared * kRows)];  // [chunk][row]
+    Destination destination;
 
     LT_DEVICE void store(int key, int chunk, const Half8 (&of_keys)[1], const Half8 (&of_values)[1]) {
       arch::store_shared(&keys[key][chunk], of_keys[0]);

@@ -34,6 +34,9 @@ class WarpTile : public MmaLayout {
     const int column = mma884::c_cell(lane_, element).column;
     return output_dim(chunk_of(fragment / 2, column), fragment, column);
   }
+  LT_DEVICE bool leads_row() const { return !(lane_ & (kColumnPairBit | kColumnHalfBit)); }
+  // A warp with none of the tile's first `rows` leaves the pipes to the others.
+  LT_DEVICE bool scores_any_of(int rows) const { return (first_row_ & -kRowsPerWarp) < rows; }
 
   template <class Operation>
   LT_DEVICE static float reduce_over_row(float value, Operation combine) {

@@ -67,7 +67,7 @@ def covering_shapes(head_size: int, multiprocessors: int) -> list[Shape]:
         # Prompts, with a decode and a first token among them.
         Shape(((23, 23), (1, 70), *prompts, (1, 1)), head_size, kv_heads=2, group=6),
         # A short turn on a cached prefix.
-        Shape(((19, 270 + 2 * long),), head_size, group=6),
+        Shape(((19, 300 + 2 * long),), head_size, group=6),
         # Drafts to verify.
         Shape(((5, 140 + long), (3, 21), (9, 75 + long)), head_size, group=6),
         # Decodes whose keys are split, and too short for that.

@@ -1,0 +1,7 @@
+#include "attention/sizes/instantiate.h"
+
+namespace longtail::attention {
+
+template std::vector<Variant> variants_at<256>(VariantKey);
+
+}  // namespace longtail::attention

@@ -1,0 +1,34 @@
+// The attention variants. Each file in attention/sizes/ compiles those of some head sizes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "attention/params.h"
+
+namespace longtail::attention {
+
+// What decides which variants can serve a call.
+struct VariantKey {
+  int head_size;
+  bool is_float8, adjusts_scores;
+};
+
+struct PrefillKernel {
+  void (*function)(PrefillParams);
+  int rows, threads;  // of a block
+  size_t shared_bytes;
+};
+
+struct Variant {
+  std::string name;
+  PrefillKernel prefill;
+  void (*decode)(DecodeParams);
+  int max_decode_rows;  // a sequence with more goes to prefill
+};
+
+// The first is the built-in choice.
+template <int head_dims>
+std::vector<Variant> variants_at(VariantKey key);
+
+}  // namespace longtail::attention
