@@ -86,7 +86,7 @@ class OurKernels:
         self._sass, self._executor = sass, Executor()
 
     def launches(self, model: shapes.Hybrid, tokens: int) -> tuple[Launch, Launch]:
-        """The two for one sequence. Warps that leave the first early are charged in full."""
+        """For one sequence. Warps that leave the first early are charged in full."""
         self._record(model)
         chunks = math.ceil(tokens / CHUNK_TOKENS)
         prepare, scan = (

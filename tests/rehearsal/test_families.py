@@ -50,7 +50,11 @@ def assert_passes(record, scenario):
     ],
 )
 def test_family(record_of, family, scenario):
-    assert_passes(record_of(family, scenario), scenario)
+    record = record_of(family, scenario)
+    assert_passes(record, scenario)
+    if family is families.QWEN3_5:
+        assert "longtail::gated_delta_prefill" in record.names("op")
+        assert "chunk_fwd_kernel_o" not in record.names("launch")
 
 
 @pytest.mark.exhaustive

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import gated_delta_ceilings
 from tools.binaries.sass import disassemble
 from tools.sm70.toolkit import find_toolkit
 
@@ -30,28 +31,6 @@ def compile_experts():
                 zeros(tokens, 2, dtype="float"),
                 zeros(tokens, 2, dtype="int32"),
             )
-
-
-def compile_gated_delta():
-    import torch
-
-    from tools.rehearsal.mock import interpreter
-    from vllm.platforms import current_platform
-    from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
-
-    current_platform.register_triton_kernel_overrides()  # as each worker does
-    # The heads of Qwen3.5-27B.
-    with interpreter.paused():
-        chunk_gated_delta_rule(
-            q=zeros(1, 64, 16, 128),
-            k=zeros(1, 64, 16, 128),
-            v=zeros(1, 64, 48, 128),
-            g=zeros(1, 64, 48, dtype="float"),
-            beta=zeros(1, 64, 48, dtype="float"),
-            initial_state=zeros(1, 48, 128, 128, dtype="float"),
-            output_final_state=True,
-            cu_seqlens=torch.tensor([0, 64], dtype=torch.int32, device="cuda"),
-        )
 
 
 def compile_lora():
@@ -104,7 +83,7 @@ def compile_expert_lora():
     ("compile_kernels", "count"),
     [
         (compile_experts, 8),
-        (compile_gated_delta, 6),
+        (gated_delta_ceilings.compile_triton, 6),
         (compile_lora, 3),
         (compile_expert_lora, 5),
     ],

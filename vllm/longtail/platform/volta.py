@@ -40,12 +40,6 @@ class VoltaPlatform(CudaPlatform):
         super().check_and_update_config(vllm_config)
 
     @classmethod
-    def register_triton_kernel_overrides(cls) -> None:
-        from vllm.longtail.platform.volta_tiles import register_gated_delta_tiles
-
-        register_gated_delta_tiles()
-
-    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: AttentionBackendEnum | None,
