@@ -8,11 +8,12 @@ import torch
 
 from benchmarks.sass_model import bound_loop
 from benchmarks.shapes import Model
-from benchmarks.upstream_calls import run_triton_attention
 from tools.base.errors import BuildError
 from tools.binaries.sass import disassemble
 from tools.rehearsal.mocked_machine import MockedMachine
 from tools.sm70.toolkit import find_toolkit
+from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.tuning import triton_calls
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,13 @@ class UpstreamEstimate:
     rate: float
     pipe: str
     spills: bool
+
+
+def run_triton_attention(shape: Shape) -> None:
+    batch = Batch(shape, "cuda")
+    triton_calls.attend(
+        batch.query.contiguous().clone(), *triton_calls.inputs_of(batch)
+    )
 
 
 def triton_attention(

@@ -20,7 +20,7 @@ from tools.kernels import build, installed
 REPORT_VERSION = 1
 _DEFAULT_MODEL = "Qwen/Qwen3-4B-AWQ"
 # The end of a step's output holds its results, or its failure.
-_KEPT_LINES = 150
+_KEPT_LINES = 1000
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ def plan(
 ) -> list[Step]:
     python = [sys.executable, "-m"]
     tests = ["pytest", "tests/kernels", "-q", "--tb=line", "--device=cuda"]
+    tune = ["vllm.entrypoints.cli.main", "tune", model, "--max-model-len=2048"]
     throughput = [
         *("vllm.entrypoints.cli.main", "bench", "throughput", f"--model={model}"),
         *(
@@ -50,6 +51,7 @@ def plan(
     return [
         Step("Kernel tests", [*python, *tests, f"--kernel-library={library}"]),
         Step("Kernel timings", [*python, "benchmarks.timings", f"--library={library}"]),
+        Step("The engine's check and timings", [*python, *tune], no_engine),
         Step("Tokens per second", [*python, *throughput, *ours], no_engine),
         Step(
             "Tokens per second, with stock Triton attention",

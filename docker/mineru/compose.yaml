@@ -17,6 +17,8 @@ x-service: &service
       - SMALL_BACKEND
   ipc: host
   restart: unless-stopped
+  # The check and the timings of the kernels, and the compiled model.
+  volumes: ["vllm-cache:/root/.cache/vllm"]
   deploy:
     resources:
       reservations:
@@ -25,7 +27,7 @@ x-service: &service
             device_ids: ["${GPU:-0}"]
             capabilities: [gpu]
 
-# The first start compiles the model.
+# The first start checks the kernels and compiles the model.
 x-patience: &patience
   start_period: 15m
   interval: 15s
@@ -37,6 +39,9 @@ x-api: &api
   healthcheck:
     <<: *patience
     test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8000/v1/health"]
+
+volumes:
+  vllm-cache:
 
 services:
   api:

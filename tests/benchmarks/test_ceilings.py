@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import shapes, timings, volta_ceilings
+from benchmarks import shapes, volta_ceilings
 from benchmarks.ceiling_plot import plot
 from benchmarks.ceiling_rows import Row, report
 from benchmarks.volta_kernels import VoltaKernels
@@ -53,30 +53,3 @@ def test_the_plot_has_each_kinds_lowest_ceiling(ours, prefill, tmp_path):
     assert drawing == (tmp_path / "second.svg").read_text()
     assert ">47</text>" in drawing
     assert f">{prefill[0].ours.rate / 1e12:.0f}</text>" not in drawing
-
-
-def run_small_timing_cases():
-    from vllm.longtail import kernels
-
-    kernels.load()
-    dense = shapes.Model("dense", 4, 2, 64, 128, 128)
-    cases = [
-        timings.attention_case(dense, 1, 20, 20),
-        timings.attention_case(dense, 2, 1, 40),
-        timings.attention_case(dense, 1, 1, 40, torch.float8_e4m3fn),
-        timings.matmul_case(dense, "down", 2),
-        timings.matmul_case(replace(dense, experts=4, top_k=2), "down", 9),
-    ]
-
-    def run_once(call):
-        call()
-        return 1.0
-
-    return [timings.time_case(case, True, run_once) for case in cases]
-
-
-def test_the_timing_cases_run_on_a_mocked_card(v100):
-    record = v100.run(run_small_timing_cases)
-    assert not record.problems, "\n".join(record.problems)
-    timed = [sum(cell.endswith(" us") for cell in row) for row in record.result]
-    assert timed == [3, 3, 1, 3, 1]

@@ -50,7 +50,8 @@ def mock_torch(version, cuda, architectures, triton_target=None):
     torch.cuda.get_arch_list = lambda: architectures
     # The card's memory is the host's, so the host executor's kernels run on it.
     move = torch.Tensor.to
-    torch.Tensor.to = lambda t, *a, **k: t if a == ("cuda",) else move(t, *a, **k)
+    cards = ("cuda",), ("cuda:0",)
+    torch.Tensor.to = lambda t, *a, **k: move(t, *(["cpu"] if a in cards else a), **k)
     mock_triton(triton_target)
 
 
@@ -111,7 +112,7 @@ def mock_extensions():
 
 
 def mock_hip(root, chip, threads):
-    """A torch for HIP, and upstream's two widest kernels, of which `threads` run."""
+    """A torch for HIP, and upstream's widest norm, of whose threads `threads` run."""
     from vllm.longtail.doctor import amd
 
     amd.ROOT = Path(root)
@@ -123,20 +124,26 @@ def mock_hip(root, chip, threads):
         normed = torch.rms_norm(x.float(), x.shape[1:], weight.float(), epsilon)
         output[:, :done] = normed[:, :done]
 
-    def align(chosen, experts, block, order, owners, used, _map):
-        routes, at = chosen.flatten(), 0
-        seen = torch.arange(len(routes)) % 1024 < threads
-        for expert in range(experts):
-            own = ((routes == expert) & seen).nonzero().flatten()
-            room = -(-len(own) // block) * block
-            order[at : at + room] = len(routes)
-            order[at : at + len(own)] = own
-            owners[at // block : (at + room) // block] = expert
-            at += room
-        used[0] = at
-
     torch.ops._C.rms_norm = rms_norm
-    torch.ops._moe_C.moe_align_block_size = align
+
+
+def mock_check():
+    """The engine's check, of a few kernels. tests/tuning/ has it check them all."""
+    from tools.rehearsal.mock import forked_check
+    from vllm.longtail.tuning.check import catalogue
+
+    forked_check.install()
+    few, whole = (
+        ("head64_fp16", "int4_torch", "torch_matmul", "wide_norm"),
+        catalogue.for_card,
+    )
+    catalogue.for_card = lambda needs: [k for k in whole(needs) if k.name in few]
+    torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(
+        name="card",
+        multi_processor_count=80,
+        uuid=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        **dict.fromkeys(["pci_domain_id", "pci_bus_id", "pci_device_id"], 0),
+    )
 
 
 def break_attention(fault, card):
@@ -145,8 +152,8 @@ def break_attention(fault, card):
     kernels.load()
     attend = torch.ops.longtail.paged_attention
 
-    def faulty(output, *arguments):
-        attend(output, *arguments)
+    def faulty(output, *arguments, **options):
+        attend(output, *arguments, **options)
         if os.environ["CUDA_VISIBLE_DEVICES"] != card:
             return
         if fault == "wrong":
@@ -179,6 +186,8 @@ def run(scenario):
     torch.cuda._lazy_init = lambda: os._exit(99)
     if scenario["extensions_load"]:
         mock_extensions()
+    if scenario["command"][0] == "doctor":
+        mock_check()
     if scenario["fault"]:
         break_attention(*scenario["fault"])
     if scenario["broken"]:

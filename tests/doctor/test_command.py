@@ -7,8 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from vllm.longtail.doctor.examination import SelfTest
+from vllm.longtail.doctor.report import _choice_rows
+from vllm.longtail.doctor.self_test import Choice
+
 pytestmark = pytest.mark.engine
 
+EXHAUSTIVE = pytest.mark.exhaustive
 V100 = ("Tesla V100-SXM2-32GB", (7, 0))
 
 
@@ -59,7 +64,13 @@ def test_healthy_v100s_get_the_engines_own_choices(machine):
     }
     tests = report["self_tests"]
     assert [test["device"] for test in tests] == [f"card {n}" for n in range(4)]
-    assert [check["passed"] for check in tests[3]["checks"]] == [True] * 9
+    assert {check["name"]: check["passed"] for check in tests[3]["checks"]} == {
+        "prefill": True,
+        "decode": True,
+        "vision": True,
+        "4-bit matmul": True,
+    }
+    assert "longtail/kernels" in tests[3]["cache"]
     assert report["library_tests"] == [
         {"library": "NumPy", "device": "host", "failure": None},
         {"library": "Triton", "device": "card 0", "failure": None},
@@ -71,28 +82,41 @@ def test_healthy_v100s_get_the_engines_own_choices(machine):
 
 def test_one_wrong_number_fails_the_self_test_of_that_card(machine):
     result = machine("doctor", cards=[V100] * 2, fault=("wrong", "1"))
-    assert result.returncode == 1
+    assert result.returncode == 0
+    assert "warning [kernels-replaced]" in result.stdout
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert "card 0 passed" in rows
     assert "card 1 FAILED" in rows
-    assert "(card 1) gave wrong results for: prefill, decode." in result.stdout
+    assert "(card 1) found that head64_fp16 gave wrong results." in result.stdout
 
 
 @pytest.mark.parametrize(
-    ("fault", "timeout", "code", "words"),
+    ("fault", "code", "words"),
     [
-        ("crash", "180", "self-test-fails", "crashed its process (Aborted)."),
-        ("hang", "3", "self-test-fails", "took more than 3 s"),
-        ("CUDA error: illegal address", "180", "self-test-fails", "illegal address."),
-        ("CUDA error: out of memory", "180", "card-busy", "out of memory."),
+        ("crash", "kernels-replaced", "crashed its process (Aborted)."),
+        pytest.param("hang", "kernels-replaced", "hung for 10 s.", marks=EXHAUSTIVE),
+        ("CUDA error: illegal address", "kernels-replaced", "illegal address."),
+        ("CUDA error: out of memory", "card-busy", "out of memory."),
     ],
 )
-def test_the_report_survives_the_self_test(machine, fault, timeout, code, words):
-    result = machine("doctor", "--json", "--timeout", timeout, fault=(fault, "0"))
+def test_the_report_survives_the_self_test(machine, fault, code, words):
+    result = machine("doctor", "--json", fault=(fault, "0"))
     report = json.loads(result.stdout)
-    assert (result.returncode, report["ok"], codes(report)) == (1, False, [code])
+    is_fatal = code != "kernels-replaced"
+    assert (result.returncode, report["ok"]) == (is_fatal, not is_fatal)
+    assert codes(report) == [code]
     assert words in report["findings"][0]["problem"]
     assert report["driver"]["cards"][0]["name"] == V100[0]
+
+
+def test_what_was_chosen_is_shown():
+    choices = [Choice("int4 8 x 32", n, "int4_rows16") for n in (8, 4)]
+    test = SelfTest("card 0", (), None, "/cache", (*choices, Choice("fp16", 1, None)))
+    assert [text for _, text in _choice_rows(test)] == [
+        "/cache",
+        "int4 8 x 32: int4_rows16 for rows 4, 8",
+        "the built-in choice stands in 1 of 3 timed cases",
+    ]
 
 
 def test_the_report_survives_a_driver_that_hangs(machine):

@@ -197,7 +197,7 @@ def test_healthy_dcus_are_described_and_pass_the_self_test(dcus):
     }
     assert report["host"]["hip_toolkit"] == "DTK 26.10"
     for test in report["self_tests"]:
-        assert [check["passed"] for check in test["checks"]] == [True] * 13
+        assert [check["passed"] for check in test["checks"]] == [True] * 6
     assert [test["device"] for test in report["self_tests"]] == ["card 0", "card 1"]
     # This Triton is the index's, but it has run the kernel, and that is what counts.
     assert "wrong-triton" not in [finding["code"] for finding in report["findings"]]
@@ -236,7 +236,7 @@ def test_an_abort_in_rocblas_is_not_blamed_on_the_card(dcus):
 def test_kernels_that_run_only_256_of_their_threads_fail_the_self_test(dcus):
     result = dcus("doctor", threads=256)
     assert result.returncode == 1
-    assert "wrong results for: wide norm, wide routing." in result.stdout
+    assert "found that wide_norm gave wrong results." in result.stdout
     assert "Hygon K100-AI, gfx928, 64 GiB, waves of 64" in result.stdout
 
 

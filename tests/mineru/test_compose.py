@@ -21,6 +21,7 @@ def test_each_profile_serves_the_api_on_one_card(compose, profile):
         (card,) = service["deploy"]["resources"]["reservations"]["devices"]
         assert (card["driver"], card["device_ids"]) == ("nvidia", ["0"])
         assert service["ipc"] == "host"
+        assert [each["target"] for each in service["volumes"]] == ["/root/.cache/vllm"]
         assert option(service, "--host") == "0.0.0.0"
         assert f":{option(service, '--port')}/" in service["healthcheck"]["test"][-1]
     (api,) = (service for service in services.values() if "ports" in service)

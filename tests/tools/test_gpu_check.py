@@ -39,12 +39,12 @@ def test_an_earlier_report_is_kept(tmp_path):
 
 def test_only_the_engine_steps_need_an_engine(tmp_path):
     steps = plan(tmp_path, "model", has_engine=False)
-    assert [bool(step.skipped_because) for step in steps] == [False, False, True, True]
+    assert [bool(step.skipped_because) for step in steps] == [False] * 2 + [True] * 3
 
 
 def test_on_hip_both_kinds_of_attention_are_named(tmp_path):
     steps = plan(tmp_path, "model", has_engine=True, on_hip=True)
-    assert [step.command[-1] for step in steps[2:]] == [
+    assert [step.command[-1] for step in steps[-2:]] == [
         "--attention-backend=GCN",
         "--attention-backend=TRITON_ATTN",
     ]

@@ -15,11 +15,15 @@ V100 = card.Card("Tesla V100", 80, "580.1", "2.14", "3.8", "0.36", "volta", "0" 
 RESULTS = {
     "good": Result("good", None, (Error("decode", 0.001, 0.004),)),
     "bad": Result("bad", "gave wrong results", (Error("decode", None, 0.004),)),
+    "triton": Result("triton", "raised HSACOError: File operation failed"),
 }
+GOOD_AND_BAD = [RESULTS["good"], RESULTS["bad"]]
 
 
 def check(*names, **options):
-    wanted = [Kernel(name, "op", iter) for name in names]
+    wanted = [
+        Kernel(name, "op", iter, calls_library=name == "triton") for name in names
+    ]
     return checking.check_card(torch.device("cuda", 0), wanted, **options)
 
 
@@ -41,11 +45,16 @@ def checked(monkeypatch, tmp_path):
 
 def test_a_kernel_is_checked_once_unless_asked_again(checked):
     assert check("good") == [RESULTS["good"]]
-    assert check("good", "bad") == check("good", "bad") == list(RESULTS.values())
+    assert check("good", "bad") == check("good", "bad") == GOOD_AND_BAD
     assert checked == ["good", "bad"]
     check("bad", afresh=True)
-    check("good")
-    assert checked == ["good", "bad", "bad"]
+    check("bad", "good")
+    assert checked == ["good", "bad", "bad", "good"]
+
+
+def test_a_library_that_raised_is_tried_again(checked):
+    assert check("triton") == check("triton") == [RESULTS["triton"]]
+    assert checked == ["triton", "triton"]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +77,7 @@ def test_another_card_driver_or_build_is_checked_again(
 def test_engines_that_start_together_check_once(checked):
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda _: check("good", "bad"), range(8)))
-    assert found == [list(RESULTS.values())] * 8
+    assert found == [GOOD_AND_BAD] * 8
     assert checked == ["good", "bad"]
 
 
@@ -101,5 +110,5 @@ def test_with_no_usable_folder_every_start_checks(tmp_path, checked):
 def test_a_cache_that_cannot_be_written_is_still_read(checked):
     check("good")
     store.checks(V100, "first").path.with_suffix(".draft").mkdir()
-    assert check("good", "bad") == list(RESULTS.values())
+    assert check("good", "bad") == GOOD_AND_BAD
     assert checked == ["good", "bad"]

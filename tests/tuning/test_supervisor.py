@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tools.rehearsal.mock.tuning import fork_child
+from tools.rehearsal.mock.forked_check import fork_child
 from vllm.longtail.tuning.check import child, supervisor
 from vllm.longtail.tuning.check.case import Case, Kernel
 

@@ -23,6 +23,8 @@ from .steps import Failure, run_each, show_only
 Result = TypeVar("Result")
 
 HOST_EXECUTOR = "host executor"
+# The self-test compiles Triton's kernels, and ends a kernel that hangs by itself.
+_SELF_TEST_TIMEOUTS = 5
 # Triton needs these; the other steps do not.
 _TRITON_ONLY = {"no-c-compiler", "no-python-headers"}
 
@@ -99,7 +101,9 @@ def _test_our_kernels(examination: Examination, target: Target, seconds: float) 
         f"card {card.index}": partial(_on_card, card, run_on_card)
         for card in facts.served_cards
     } or {HOST_EXECUTOR: run_on_host}
-    for device, result in zip(steps, run_each([*steps.values()], seconds), strict=True):
+    print("Checking the kernels. This takes about a minute.", file=sys.stderr)
+    results = run_each([*steps.values()], _SELF_TEST_TIMEOUTS * seconds)
+    for device, result in zip(steps, results, strict=True):
         if isinstance(result, Failure):
             examination.self_tests.append(SelfTest(device, (), result.reason))
             failure = result

@@ -38,7 +38,7 @@ class Card:
 
 @cache
 def describe(device: torch.device) -> Card:
-    from vllm.triton_utils import triton
+    import triton
 
     properties = torch.cuda.get_device_properties(device)
     return Card(

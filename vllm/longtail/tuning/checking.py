@@ -17,15 +17,15 @@ logger = init_logger(__name__)
 def check_card(
     device: torch.device, wanted: Sequence[Kernel], afresh: bool = False
 ) -> list[Result]:
-    """A result for each wanted kernel. `afresh` replaces those of the cache."""
+    """A result for each wanted kernel. `afresh` discards all that the cache has."""
     described = card.describe(device)
     cache = store.checks(described, card.serial(device))
     known = {result.name: result for result in cache.read()}
     if afresh or any(kernel.name not in known for kernel in wanted):
         with cache.locked() as may_write:
             # Another engine may have checked this card while we waited.
-            known = {result.name: result for result in cache.read()}
-            if missing := [k for k in wanted if afresh or k.name not in known]:
+            known = {} if afresh else {result.name: result for result in cache.read()}
+            if missing := [kernel for kernel in wanted if kernel.name not in known]:
                 logger.info(
                     "Checking %d kernels on %s, once for this card. It takes about a "
                     "minute.",
@@ -37,8 +37,14 @@ def check_card(
                 )
                 known |= {result.name: result for result in supervisor.run(request)}
                 if may_write:
-                    cache.write(list(known.values()))
+                    unsure = {k.name for k in missing if _may_mend(k, known[k.name])}
+                    cache.write([known[name] for name in known if name not in unsure])
     return [known[kernel.name] for kernel in wanted]
+
+
+def _may_mend(kernel: Kernel, result: Result) -> bool:
+    """A library raises for want of a compiler or a file, which the user can install."""
+    return kernel.calls_library and str(result.failure).startswith("raised")
 
 
 def check_on_host(

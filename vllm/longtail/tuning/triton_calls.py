@@ -3,9 +3,21 @@
 Importing upstream's kernels needs the engine on a card, so that is done late.
 """
 
+from typing import Any
+
 import torch
 
+from vllm.longtail.kernels.testing.attention import Batch
+
 Tensor = torch.Tensor
+
+
+def inputs_of(batch: Batch, dtype: torch.dtype = torch.half) -> tuple[Any, ...]:
+    """For `attend`. Its kernel reads past a sequence's end, so no slot may be NaN."""
+    query, cache = batch.query.contiguous(), batch.kv_cache.nan_to_num()
+    tables = batch.block_table, batch.query_start_loc, batch.seq_lens
+    sizes = batch.shape.max_query_len, batch.shape.scale
+    return query.to(dtype), cache.to(dtype), *tables, *sizes
 
 
 def attend(
@@ -18,7 +30,7 @@ def attend(
     max_query_len: int,
     scale: float,
 ) -> None:
-    """Takes the first arguments of `paged_attention`. Unused slots must be finite."""
+    """Takes the first arguments of `paged_attention`."""
     from vllm.v1.attention.backends import triton_attn as backend
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 

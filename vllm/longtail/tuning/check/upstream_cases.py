@@ -57,15 +57,13 @@ def _attention(
     # Decodes alone take a kernel that splits the keys.
     for lengths in (((9, 41), (1, 20), *prompts), ((1, 40 + 8 * multiprocessors),)):
         batch = Batch(Shape(lengths, head_size, group=4))
-        arguments = (
-            batch.query.contiguous().to(dtype),
-            batch.kv_cache.nan_to_num().to(dtype),
-            *(batch.block_table, batch.query_start_loc, batch.seq_lens),
-            *(batch.shape.max_query_len, batch.shape.scale),
-        )
         yield Case(
             *("Triton attention", triton_calls.attend, new_output(batch).to(dtype)),
-            *(arguments, reference(batch), _tolerance(dtype)),
+            *(
+                triton_calls.inputs_of(batch, dtype),
+                reference(batch),
+                _tolerance(dtype),
+            ),
         )
     key, value, slots = tokens_to_cache(batch)
     cache, arguments = batch.kv_cache.to(dtype), (key.to(dtype), value.to(dtype), slots)
