@@ -73,7 +73,8 @@ class PrefillLaunches {
  public:
   PrefillLaunches(const AttentionParams& attention, const PrefillKernel& kernel, int64_t max_keys,
                   int multiprocessors)
-      : tiles_(prefill::unsplit_blocks_before(attention, kernel.rows, attention.sequences,
+      : kernel_(kernel),
+        tiles_(prefill::unsplit_blocks_before(attention, kernel.rows, attention.sequences,
                                               attention.tokens)) {
     params_.attention = attention;
     params_.tile_rows = kernel.rows;
@@ -99,15 +100,14 @@ class PrefillLaunches {
 
   void run(void* scratch, const Launcher& launch) {
     const AttentionParams& attention = params_.attention;
-    const PrefillKernel& kernel = launch.variant.prefill;
     if (may_split()) {
       place_partials(params_.partials, attention, scratch, partials());
       params_.sequences = reinterpret_cast<SequenceSplits*>(params_.partials.totals + partials());
       params_.starts = reinterpret_cast<SequenceStart*>(params_.sequences + attention.sequences);
       launch("prefill_plan_splits", prefill::prefill_plan_splits, {{}, arch::kWarpSize}, params_);
     }
-    launch("prefill_attention", kernel.function,
-           {{tiles_ + params_.max_split_blocks}, kernel.threads, kernel.shared_bytes}, params_);
+    launch(kernel_.name, kernel_.function,
+           {{tiles_ + params_.max_split_blocks}, kernel_.threads, kernel_.shared_bytes}, params_);
     if (may_split()) {
       const Index3 grid{params_.merged_rows_per_turn, merge_slices(attention, params_.partials.slice_lanes)};
       launch("prefill_merge_splits", prefill::prefill_merge_splits, {grid, arch::kWarpSize}, params_);
@@ -122,6 +122,7 @@ class PrefillLaunches {
     return sequences * sizeof(SequenceSplits) + (sequences + 1) * sizeof(SequenceStart);
   }
 
+  const PrefillKernel kernel_;
   const int tiles_;  // at most
   PrefillParams params_{};
 };
@@ -226,7 +227,11 @@ void launch_attention(AttentionParams params, LengthHints hints,
   const int multiprocessors = stream.multiprocessors();
   std::optional<PrefillLaunches> prefills;
   std::optional<DecodeLaunches> decodes;
-  if (has_prefill) prefills.emplace(params, variant.prefill, hints.max_keys, multiprocessors);
+  if (has_prefill) {
+    const auto& few_rows = variant.few_row_prefill;
+    const bool has_few_rows = few_rows && longest * params.heads_per_kv_head <= few_rows->rows;
+    prefills.emplace(params, has_few_rows ? *few_rows : variant.prefill, hints.max_keys, multiprocessors);
+  }
   if (has_decode) decodes.emplace(params, has_prefill ? 1 : int(longest), hints.max_keys, multiprocessors);
 
   // Prefill is done with the scratch before decode starts.

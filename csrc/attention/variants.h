@@ -1,6 +1,7 @@
 // The attention variants. Each file in attention/sizes/ compiles those of some head sizes.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ struct VariantKey {
 };
 
 struct PrefillKernel {
+  const char* name;
   void (*function)(PrefillParams);
   int rows, threads;  // of a block
   size_t shared_bytes;
@@ -25,6 +27,8 @@ struct Variant {
   PrefillKernel prefill;
   void (*decode)(DecodeParams);
   int max_decode_rows;  // a sequence with more goes to prefill
+  // Takes prefill's place if it holds the longest sequence's rows.
+  std::optional<PrefillKernel> few_row_prefill = {};
 };
 
 // The first is the built-in choice.

@@ -14,9 +14,8 @@ namespace longtail::attention::decode {
 constexpr int kRowsPerBlock = 8;
 // Registers allow one on each SIMD.
 constexpr int kResidentBlocks = 4;
-
-// A sequence that would not fill one prefill block is better split by keys.
-constexpr int max_rows(int /*head_dims*/) { return 64; }
+// A prefill block costs the dot products of all its rows, however few it has.
+constexpr int kMaxRows = 64;
 
 constexpr int compiled_dims(unsigned head_dims) { return std::bit_ceil(head_dims); }
 

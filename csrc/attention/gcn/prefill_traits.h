@@ -58,4 +58,10 @@ struct TilingFor<128> : Tiling<128, 8, 4, 4, 32> {};
 template <>
 struct TilingFor<256> : Tiling<256, 16, 4, 4, 32> {};
 
+// Half the rows, for verifying drafts. Two blocks share a compute unit.
+template <int head_dims>
+struct FewRowTilingFor;
+template <>
+struct FewRowTilingFor<256> : Tiling<256, 16, 4, 2, 16> {};
+
 }  // namespace longtail::attention::prefill

@@ -9,11 +9,8 @@
 
 namespace longtail::attention::prefill {
 
-// Grid: as prefill/splits.h numbers the blocks.
-template <int head_dims, class Chunk, bool adjusts_scores>
-LT_KERNEL(TilingFor<head_dims>::kThreads)
-void prefill_attention(const PrefillParams params) {
-  using Tile = TilingFor<head_dims>;
+template <class Tile, class Chunk, bool adjusts_scores>
+LT_DEVICE void attend(const PrefillParams& params) {
   const AttentionParams& attention = params.attention;
   const BlockWork<Tile::kRows> work(params);
   if (!work.exists) return;
@@ -52,6 +49,12 @@ void prefill_attention(const PrefillParams params) {
     warp.multiply_values(scores, shared, rows.outputs);
   }
   shared.destination.write(params, rows);
+}
+
+// Grid: as prefill/splits.h numbers the blocks.
+template <int head_dims, class Chunk, bool adjusts_scores>
+LT_KERNEL(TilingFor<head_dims>::kThreads) void prefill_attention(const PrefillParams params) {
+  attend<TilingFor<head_dims>, Chunk, adjusts_scores>(params);
 }
 
 }  // namespace longtail::attention::prefill

@@ -5,22 +5,36 @@
 #include "attention/prefill/kernel.h"
 #include "attention/variants.h"
 
+#ifdef LONGTAIL_FAMILY_GCN
+#include "attention/gcn/few_row_prefill.h"
+#endif
+
 namespace longtail::attention {
 
 template <class Tile>
-PrefillKernel tiled_as(void (*function)(PrefillParams)) {
-  return {function, Tile::kRows, Tile::kThreads, sizeof(typename Tile::SharedMemory)};
+PrefillKernel tiled_as(const char* name, void (*function)(PrefillParams)) {
+  return {name, function, Tile::kRows, Tile::kThreads, sizeof(typename Tile::SharedMemory)};
 }
 
 template <int head_dims, class Chunk, bool adjusts_scores>
 std::vector<Variant> variants_of() {
+  using namespace prefill;
   constexpr bool kIsFloat8 = std::is_same_v<Chunk, Byte8>;
-  const Variant plain{
+  Variant plain{
       "head" + std::to_string(head_dims) + (kIsFloat8 ? "_fp8" : "_fp16") +
           (adjusts_scores ? "_adjusted" : ""),
-      tiled_as<prefill::TilingFor<head_dims>>(prefill::prefill_attention<head_dims, Chunk, adjusts_scores>),
+      tiled_as<TilingFor<head_dims>>("prefill_attention",
+                                     prefill_attention<head_dims, Chunk, adjusts_scores>),
       decode::decode_attention<decode::compiled_dims(head_dims), Chunk, adjusts_scores>,
-      decode::max_rows(head_dims)};
+      decode::kMaxRows};
+  // To spare compile time, further kernels serve only the commonest models.
+#ifdef LONGTAIL_FAMILY_GCN
+  if constexpr (head_dims == 256 && !adjusts_scores) {
+    plain.few_row_prefill = tiled_as<FewRowTilingFor<head_dims>>(
+        "prefill_attention_few_rows", prefill_attention_few_rows<head_dims, Chunk, adjusts_scores>);
+    plain.max_decode_rows = 2 * decode::kRowsPerBlock;
+  }
+#endif
   return {plain};
 }
 

@@ -12,9 +12,8 @@ namespace longtail::attention::decode {
 
 constexpr int kRowsPerBlock = 8;
 constexpr int kResidentBlocks = 8;
-
-// A sequence that would not fill one prefill block is better split by keys.
-constexpr int max_rows(int /*head_dims*/) { return 64; }
+// Each block reads the cache for itself. Prefill reads it once, and skips its empty warps.
+constexpr int kMaxRows = 2 * kRowsPerBlock;
 
 constexpr int compiled_dims(int head_dims) { return head_dims; }
 
