@@ -38,6 +38,8 @@ def attention_kernel(names: Sequence[str], kernel: str, variant: str) -> int:
     """Which of the mangled names is the variant's prefill or decode kernel."""
     head, cache, *options = variant.split("_")
     chunk = "Half8" if cache == "fp16" else "Byte8"
+    if kernel == "prefill_attention" and "overlapped" in options:
+        kernel += "_overlapped"
     pattern = re.compile(rf"{kernel}ILi(\d+)ENS_5{chunk}ELb{'adjusted' in options:d}E")
     # On GCN some head sizes share a wider one's decode kernel.
     return min(

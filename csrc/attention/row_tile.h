@@ -54,13 +54,45 @@ class RowTile {
   // Turns the dot products with a tile of keys into softmax weights, and
   // rescales the outputs so far to match.
   LT_DEVICE void weigh(Scores& scores, int first_key) {
+    float shrink[kHeldRows], of_outputs[kOutputRows];
+    to_weights(scores, first_key, shrink);
+    layout_.spread_over_outputs(shrink, of_outputs);
+    rescale(of_outputs);
+  }
+
+  // The first half of weigh(). `shrink` gets the factor by which each row's earlier weights do.
+  LT_DEVICE void to_weights(Scores& scores, int first_key, float (&shrink)[kHeldRows]) {
     to_logits(scores, first_key);
     if (first_key < unmasked_.begin || first_key + Layout::kKeys > unmasked_.end) {
       for_each_score(scores, [&](float& score, int held, int key) {
         if (!visible_[held].contains(first_key + key)) score = -INFINITY;
       });
     }
-    to_weights(scores);
+    float maxima[kHeldRows];
+    LT_UNROLL
+    for (float& maximum : maxima) maximum = -INFINITY;
+    for_each_score(scores, [&](float& score, int held, int) {
+      maxima[held] = fmaxf(maxima[held], score);
+    });
+    LT_UNROLL
+    for (int held = 0; held < kHeldRows; ++held) {
+      shrink[held] = softmax_[held].admit(
+          Layout::reduce_over_row(maxima[held], [](float a, float b) { return fmaxf(a, b); }));
+    }
+    for_each_score(scores, [&](float& score, int held, int) {
+      score = softmax_[held].weight(score);
+      softmax_[held].sum += score;
+    });
+  }
+
+  LT_DEVICE void rescale(const float (&shrink)[kOutputRows]) {
+    LT_UNROLL
+    for (int fragment = 0; fragment < Layout::kOutputFragments; ++fragment) {
+      LT_UNROLL
+      for (int element = 0; element < kOutputsPerFragment; ++element) {
+        outputs[fragment][element] *= shrink[Layout::output_row_of(fragment, element)];
+      }
+    }
   }
 
   LT_DEVICE void write_output(TileOrigin origin) const {
@@ -112,12 +144,12 @@ class RowTile {
 
   // Takes `of_held(held)` from whichever lane holds each output row.
   template <class Item, class OfHeld>
-  LT_DEVICE static ByOutputRow<Item> by_output_row(OfHeld of_held) {
+  LT_DEVICE ByOutputRow<Item> by_output_row(OfHeld of_held) const {
     Item items[kHeldRows];
     LT_UNROLL
     for (int held = 0; held < kHeldRows; ++held) items[held] = of_held(held);
     ByOutputRow<Item> spread;
-    Layout::spread_over_outputs(items, spread.of_row);
+    layout_.spread_over_outputs(items, spread.of_row);
     return spread;
   }
 
@@ -179,30 +211,6 @@ class RowTile {
       for_each_score(scores, [&](float& score, int held, int key) {
         score -= slopes_[held] * fabsf(float(first_key + key - positions_[held]));
       });
-    }
-  }
-
-  LT_DEVICE void to_weights(Scores& scores) {
-    float maxima[kHeldRows];
-    LT_UNROLL
-    for (float& maximum : maxima) maximum = -INFINITY;
-    for_each_score(scores, [&](float& score, int held, int) {
-      maxima[held] = fmaxf(maxima[held], score);
-    });
-    const auto factors = by_output_row<float>([&](int held) {
-      return softmax_[held].admit(
-          Layout::reduce_over_row(maxima[held], [](float a, float b) { return fmaxf(a, b); }));
-    });
-    for_each_score(scores, [&](float& score, int held, int) {
-      score = softmax_[held].weight(score);
-      softmax_[held].sum += score;
-    });
-    LT_UNROLL
-    for (int fragment = 0; fragment < Layout::kOutputFragments; ++fragment) {
-      LT_UNROLL
-      for (int element = 0; element < kOutputsPerFragment; ++element) {
-        outputs[fragment][element] *= factors.of_row[Layout::output_row_of(fragment, element)];
-      }
     }
   }
 

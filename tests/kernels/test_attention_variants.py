@@ -11,6 +11,7 @@ from tests.kernels.checks import assert_accurate, run_guarded
 from tests.kernels.test_attention import HEAD_SIZES
 from tests.kernels.test_on_executor import KERNELS
 from tests.support.parameters import tiered
+from vllm.longtail import kernels
 from vllm.longtail.kernels.testing.attention import Batch, Shape, covering_shapes
 
 KINDS = list(product([False, True], repeat=2))  # (8-bit cache, adjusted scores)
@@ -38,6 +39,13 @@ def test_names_are_distinct_and_say_what_is_compiled(library):
         ops.attention_variants(264, False, False)
 
 
+@pytest.mark.only_on("volta")
+@pytest.mark.parametrize("size", [128, 256])
+def test_the_overlapped_prefill_is_the_built_in_choice(library, size):
+    names = torch.ops.longtail.attention_variants(size, False, False)
+    assert names == [f"head{size}_fp16_overlapped", f"head{size}_fp16"]
+
+
 @pytest.mark.parametrize("name", ["head128_fp16", "head64_fp8", "head64_fp16_adjusted"])
 def test_a_variant_that_does_not_fit_is_an_error(device, name):
     batch = Batch(Shape(((3, 3),), head_size=64), device)
@@ -61,10 +69,13 @@ def test_every_variant_of_attention(device, head_size, kind):
 @pytest.mark.no_card
 @pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [64]))
 def test_covering_shapes_reach_every_kernel(executor, head_size):
+    launched = [*KERNELS, "prefill_plan_splits"]
+    if (kernels.loaded_family(), head_size) == ("gcn", 256):
+        launched.append("prefill_attention_few_rows")
     for name in torch.ops.longtail.attention_variants(head_size, False, False):
         executor.reset(count_traffic=True)
         for batch in batches(head_size, False, False):
             batch.attend(batch.query.clone(), variant=name)
-        for kernel in (*KERNELS, "prefill_plan_splits"):
+        for kernel in launched:
             assert executor.traffic(kernel).stored_bytes, kernel
             assert executor.last_variant(kernel) == name

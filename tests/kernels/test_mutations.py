@@ -29,6 +29,32 @@ MUTATIONS = {
         "read(8 * fragment + column, key_chunk(span))",
         "read(8 * fragment + column, key_chunk(span) ^ 1)",
     ),
+    "no barrier before the overlapped prefill scores": (
+        "attention/volta/overlapped_prefill.h",
+        "arch::block_barrier();  // the keys are ready",
+        "//",
+    ),
+    "no barrier before the overlapped prefill sums": (
+        "attention/volta/overlapped_prefill.h",
+        "arch::block_barrier();  // the weights and values are ready",
+        "//",
+    ),
+    "values are not in the order of the weights": (
+        "attention/volta/overlapped_prefill.h",
+        "Tile::place_of(key)",
+        "key",
+    ),
+    "prefill's splits overlap": (
+        "attention/prefill/splits.h",
+        "edge(split_ + 1)}",
+        "edge(split_ + 1) + 1}",
+    ),
+    "sequences share their partial results": (
+        "attention/prefill/plan.h",
+        "SequenceSplits{candidates.tiles, share, first_slot}",
+        "SequenceSplits{candidates.tiles, share, 0}",
+    ),
+    "the merge forgets to rescale": ("attention/merge.h", "item *= shrink;", ""),
     "no barrier after a matmul's inputs": (
         "quant/kernel.h",
         "arch::block_barrier();  // inputs are ready",
@@ -57,7 +83,9 @@ def test_planted_bug_is_caught(mutation):
     family = "gcn" if mutation in GCN_MUTATIONS else "volta"
     source = mutated_source("mutant", *(MUTATIONS | GCN_MUTATIONS)[mutation])
     library = build.build_for_host("mutant", source, [QUICK_COMPILE], family)
-    selection = "test_mixed_batch or test_matmul_thread_order"
+    selection = (
+        "test_mixed_batch or test_matmul_thread_order or test_splits_of_two_long_turns"
+    )
     result = run_tests(library, "-k", selection, family=family)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout
     assert "AssertionError: inaccurate" in result.stdout

@@ -43,11 +43,13 @@ def test_the_op_chooses_kernels_by_size(executor, lengths, ran):
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_prefill_has_no_bank_conflicts(executor, head_size):
-    executor.reset(count_traffic=True)
-    check(Batch(Shape(((20, 70),), head_size)))
-    traffic = executor.traffic("prefill_attention")
-    assert traffic.shared_wavefronts > 0
-    assert traffic.bank_conflicts == 0
+    batch = Batch(Shape(((20, 70),), head_size))
+    for variant in torch.ops.longtail.attention_variants(head_size, False, False):
+        executor.reset(count_traffic=True)
+        batch.attend(batch.query.clone(), variant=variant)
+        traffic = executor.traffic("prefill_attention")
+        assert traffic.shared_wavefronts > 0
+        assert traffic.bank_conflicts == 0
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)

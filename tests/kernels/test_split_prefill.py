@@ -23,8 +23,26 @@ def test_short_turns_with_feature(device, feature):
     check(Batch(replace(TURNS, **FEATURES[feature]), device))
 
 
+@pytest.mark.parametrize("feature", tiered(FEATURES, ["non-causal window"]))
+@pytest.mark.parametrize("head_size", tiered([128, 256], [256]))
+def test_drafts_with_feature(device, head_size, feature):
+    shape = Shape(((5, 600), (4, 90), (5, 5)), head_size, group=6, **FEATURES[feature])
+    check(Batch(shape, device))
+
+
+@pytest.mark.parametrize("group", tiered([4, 6, 8], [8]))
+@pytest.mark.parametrize("tokens", tiered(range(2, 10), [2, 3, 9]))
+def test_every_number_of_drafts(device, tokens, group):
+    check(Batch(Shape(((tokens, 500), (tokens, 70)), 256, group=group), device))
+
+
 def test_short_turns_with_a_long_window_and_sinks(device):
     check(Batch(replace(TURNS, window=333, sinks=torch.half, alibi=True), device))
+
+
+def test_splits_of_two_long_turns(device):
+    """Each has more splits than a lane of the merge loads at once."""
+    check(Batch(Shape(((17, 3300), (18, 1000)), 8, group=1), device))
 
 
 def test_splits_of_a_prompts_first_rows_have_no_keys(device):

@@ -132,7 +132,7 @@ def test_with_none_of_ours_left_the_twins_serve_in_graphs(start, machine):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ({"attention_backend": "VOLTA"}, "head128_fp16 gave wrong results"),
+        ({"attention_backend": "VOLTA"}, "head128_fp16_overlapped gave wrong"),
         ({"linear_backend": "volta"}, "Remove --linear-backend"),
         ({"kv_cache_dtype": "fp8"}, "head128_fp8 gave wrong results"),
     ],

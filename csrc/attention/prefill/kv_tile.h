@@ -35,22 +35,15 @@ class KvTileMover {
     return places;
   }
 
+  // A thread's part of a tile of keys, or of values.
+  using Chunks = Chunk[kPasses][kChunksPerThread][kAdjacent];
+
+  // Keys and values together, in the mover's own registers.
   LT_DEVICE void fetch(const KvCache& cache, const Places& places, int first_key) {
-    LT_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      LT_UNROLL
-      for (int turn = 0; turn < kChunksPerThread; ++turn) {
-        LT_UNROLL
-        for (int ahead = 0; ahead < kAdjacent; ++ahead) {
-          const auto read = [&](const PagedTensor& source) {
-            return pages_.read(source, places.of_pass[pass], first_key + key(pass), ahead,
-                               chunk(turn));
-          };
-          keys_[pass][turn][ahead] = read(cache.keys);
-          values_[pass][turn][ahead] = read(cache.values);
-        }
-      }
-    }
+    for_each_chunk([&](int pass, int turn, int ahead) {
+      keys_[pass][turn][ahead] = read(cache.keys, places, first_key, pass, turn, ahead);
+      values_[pass][turn][ahead] = read(cache.values, places, first_key, pass, turn, ahead);
+    });
   }
 
   LT_DEVICE void store(typename Tile::SharedMemory& shared) const {
@@ -70,7 +63,42 @@ class KvTileMover {
     }
   }
 
+  // Keys or values alone.
+  LT_DEVICE void fetch(const PagedTensor& source, const Places& places, int first_key,
+                       Chunks& chunks) const {
+    for_each_chunk([&](int pass, int turn, int ahead) {
+      chunks[pass][turn][ahead] = read(source, places, first_key, pass, turn, ahead);
+    });
+  }
+
+  // `address_of(key, chunk)` is in shared memory.
+  template <class AddressOf>
+  LT_DEVICE void store(const Chunks& chunks, AddressOf address_of) const {
+    static_assert(Tile::kChunks % kThreadsPerKey == 0);
+    for_each_chunk([&](int pass, int turn, int ahead) {
+      arch::store_shared(address_of(key(pass) + ahead, chunk(turn)),
+                         pages_.to_halves(chunks[pass][turn][ahead]));
+    });
+  }
+
  private:
+  template <class Visit>
+  LT_DEVICE static void for_each_chunk(Visit visit) {
+    LT_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      LT_UNROLL
+      for (int turn = 0; turn < kChunksPerThread; ++turn) {
+        LT_UNROLL
+        for (int ahead = 0; ahead < kAdjacent; ++ahead) visit(pass, turn, ahead);
+      }
+    }
+  }
+
+  LT_DEVICE Chunk read(const PagedTensor& source, const Places& places, int first_key, int pass,
+                       int turn, int ahead) const {
+    return pages_.read(source, places.of_pass[pass], first_key + key(pass), ahead, chunk(turn));
+  }
+
   LT_DEVICE int key(int pass) const {
     return pass * kKeysPerPass + thread_ / kThreadsPerKey * kAdjacent;
   }
@@ -79,7 +107,7 @@ class KvTileMover {
   const PageReader<Chunk> pages_;
   const unsigned thread_;
 
-  Chunk keys_[kPasses][kChunksPerThread][kAdjacent], values_[kPasses][kChunksPerThread][kAdjacent];
+  Chunks keys_, values_;
 };
 
 }  // namespace longtail::attention::prefill

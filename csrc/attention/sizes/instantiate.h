@@ -7,6 +7,8 @@
 
 #ifdef LONGTAIL_FAMILY_GCN
 #include "attention/gcn/few_row_prefill.h"
+#else
+#include "attention/volta/overlapped_prefill.h"
 #endif
 
 namespace longtail::attention {
@@ -33,6 +35,14 @@ std::vector<Variant> variants_of() {
     plain.few_row_prefill = tiled_as<FewRowTilingFor<head_dims>>(
         "prefill_attention_few_rows", prefill_attention_few_rows<head_dims, Chunk, adjusts_scores>);
     plain.max_decode_rows = 2 * decode::kRowsPerBlock;
+  }
+#else
+  if constexpr ((head_dims == 128 || head_dims == 256) && !kIsFloat8 && !adjusts_scores) {
+    Variant overlapped = plain;
+    overlapped.name += "_overlapped";
+    overlapped.prefill = tiled_as<OverlappedTilingFor<head_dims>>(
+        "prefill_attention", prefill_attention_overlapped<head_dims, Chunk, adjusts_scores>);
+    return {overlapped, plain};
   }
 #endif
   return {plain};

@@ -13,9 +13,9 @@ template <class Tile>
 class WarpTile : public MmaLayout {
   using Shared = typename Tile::SharedMemory;
   static constexpr int kColumnHalfBit = 8;
-  static constexpr int kChunksPerSpan = 4;  // of one load of values
 
  public:
+  static constexpr int kChunksPerSpan = 4;  // of one load of values
   static constexpr int kRows = Tile::kRows, kKeys = Tile::kKeys;
   static constexpr int kScoreFragments = kKeys / 16;
   static constexpr int kOutputFragments = 2 * Tile::kChunks / kChunksPerSpan;
@@ -63,16 +63,12 @@ class WarpTile : public MmaLayout {
 
   // scores += queries * keys^T
   LT_DEVICE void multiply_keys(const Query& query, const Shared& shared, Scores& scores) const {
-    const int column = mma884::b_cell(mma884::BOrder::kColumn, lane_, 0).column;
     LT_UNROLL
     for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
-      const Half8 query_chunk = chunk < Tile::kQueryChunksInRegisters
-                                    ? query[chunk]
-                                    : arch::load_shared(&shared.queries[shared_query_index(chunk)]);
+      const Half8 queries = query_chunk(query, shared, chunk);
       LT_UNROLL
       for (int fragment = 0; fragment < kScoreFragments; ++fragment) {
-        const int key = key_of(fragment, column_half(), column);
-        multiply_key_chunk(scores[fragment], query_chunk, arch::load_shared(&shared.keys[key][chunk]));
+        multiply_key_chunk(scores[fragment], queries, key_chunk(shared, fragment, chunk));
       }
     }
   }
@@ -101,7 +97,17 @@ class WarpTile : public MmaLayout {
     }
   }
 
- private:
+ protected:
+  LT_DEVICE Half8 query_chunk(const Query& query, const Shared& shared, int chunk) const {
+    return chunk < Tile::kQueryChunksInRegisters
+               ? query[chunk]
+               : arch::load_shared(&shared.queries[shared_query_index(chunk)]);
+  }
+  LT_DEVICE Half8 key_chunk(const Shared& shared, int fragment, int chunk) const {
+    const int column = mma884::b_cell(mma884::BOrder::kColumn, lane_, 0).column;
+    return arch::load_shared(&shared.keys[key_of(fragment, column_half(), column)][chunk]);
+  }
+
   LT_DEVICE int supplied_row() const { return first_row_ + mma884::a_cell(lane_, 0).row; }
   LT_DEVICE int column_half() const { return mma884::product(lane_) >> 1; }
 
@@ -114,11 +120,10 @@ class WarpTile : public MmaLayout {
     return kChunksPerSpan * span + 2 * (column >> 2) + column_half();
   }
 
+  // Bits 2 and 3 of the row trade places, again for distinct banks.
+  LT_DEVICE static int row_place(int row) { return (row & ~12) | (row & 4) << 1 | (row & 8) >> 1; }
   LT_DEVICE int shared_query_index(int chunk) const {
-    // Bits 2 and 3 of the row trade places, again for distinct banks.
-    const int row = supplied_row();
-    const int place = (row & ~12) | (row & 4) << 1 | (row & 8) >> 1;
-    return (chunk - Tile::kQueryChunksInRegisters) * kRows + place;
+    return (chunk - Tile::kQueryChunksInRegisters) * kRows + row_place(supplied_row());
   }
 
   const int lane_, first_row_;

@@ -68,11 +68,14 @@ def covering_shapes(head_size: int, multiprocessors: int) -> list[Shape]:
         Shape(((23, 23), (1, 70), *prompts, (1, 1)), head_size, kv_heads=2, group=6),
         # A short turn on a cached prefix.
         Shape(((19, 300 + 2 * long),), head_size, group=6),
-        # Drafts to verify.
-        Shape(((5, 140 + long), (3, 21), (9, 75 + long)), head_size, group=6),
+        # Drafts to verify: few enough for the smallest tile, and more.
+        Shape(((5, 260 + long), (3, 21)), head_size, group=6),
+        Shape(((9, 75 + long), (2, 140)), head_size, group=8),
         # Decodes whose keys are split, and too short for that.
-        Shape(((1, 150 + long), *decodes), head_size, kv_heads=2, group=8),
+        Shape(((2, 150 + long), *decodes), head_size, kv_heads=2, group=8),
         Shape(((1, 37), (2, 18)), head_size, group=4),
+        # Too few keys for a plan of splits.
+        Shape(((7, 40), (12, 12)), head_size, group=4),
     ]
 
 
