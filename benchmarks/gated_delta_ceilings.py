@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from benchmarks import shapes
 from benchmarks.ceiling_rows import Minimums, Row
 from benchmarks.counted_kernels import Estimate
@@ -30,15 +28,14 @@ from tools.binaries.sass import Instruction, Kernel, disassemble
 from tools.kernels.executor import Executor
 from tools.rehearsal.mocked_machine import MockedMachine
 from tools.sm70.toolkit import find_toolkit
-from vllm.longtail.kernels.testing.gated_delta import HEAD_SIZE, DeltaBatch, DeltaShape
+from vllm.longtail.kernels.gated_delta import HEAD_SIZE, Shape, built_in
+from vllm.longtail.kernels.testing.gated_delta import DeltaBatch, DeltaShape
 
 CHUNK_TOKENS = 32
 _TIMES_TRITON = 4
 _SUB_CORES = 4
 _CYCLES_PER_SECOND = SUB_CORE_CYCLES_PER_SECOND / (MULTIPROCESSORS * _SUB_CORES)
 _WARP_SIZE = 32
-# The recurrence multiplies a state by a key and by a query, and adds to it.
-_FLOPS_PER_TOKEN_AND_HEAD = 3 * 2 * HEAD_SIZE**2
 # Idle multiprocessors are in the ceiling already.
 _MINIMUMS = Minimums(warps=8, busy_blocks=0, prefetch_distance=0.4)
 
@@ -126,8 +123,9 @@ class OurKernels:
         heads = model.delta_key_heads, model.delta_value_heads
         batch = DeltaBatch(DeltaShape((1,), *heads, has_initial_state=False))
         self._executor.reset()
+        variant = built_in(Shape(*heads), 1, MULTIPROCESSORS)
         with self._executor.recording():
-            batch.run(batch.new_result())
+            batch.run(batch.new_result(), variant=variant)
 
     def _count_conflicts(self, variant: str) -> int:
         batch = DeltaBatch(DeltaShape((CHUNK_TOKENS,), value_heads=1))
@@ -142,7 +140,7 @@ class OurKernels:
 
     def _scan(self) -> Kernel:
         """That of the last launch."""
-        values = self._executor.last_variant("gated_delta_scan").removeprefix("values")
+        values = self._executor.last_variant("gated_delta_scan").rpartition("values")[2]
         return self._kernel(f"gated_delta_scanINS1_6TraitsILi{values}E")
 
     def _kernel(self, name: str) -> Kernel:
@@ -153,20 +151,12 @@ class OurKernels:
 def compile_triton() -> None:
     """On a mocked card, with the 27B's heads. Other counts change only strides."""
     from tools.rehearsal.mock import interpreter
-    from vllm.longtail.gated_delta.triton_tiles import register_tiles
-    from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
+    from vllm.longtail.gated_delta.twin import triton_prefill
 
-    register_tiles()
     heads = shapes.QWEN_27B.delta_key_heads, shapes.QWEN_27B.delta_value_heads
     batch = DeltaBatch(DeltaShape((64,), *heads), "cuda")
-    inputs = batch.query, batch.key, batch.value, batch.log_decay, batch.beta
-    with interpreter.paused(), torch.inference_mode():
-        chunk_gated_delta_rule(
-            *(each[None] for each in inputs),
-            initial_state=batch.initial_state,
-            output_final_state=True,
-            cu_seqlens=batch.query_start_loc,
-        )
+    with interpreter.paused():
+        triton_prefill(*batch.arguments)()
 
 
 class TritonKernels:
@@ -212,7 +202,7 @@ class TritonKernels:
 
 
 def _flops(model: shapes.Hybrid, tokens: int) -> int:
-    return tokens * model.delta_value_heads * _FLOPS_PER_TOKEN_AND_HEAD
+    return DeltaShape((tokens,), value_heads=model.delta_value_heads).flops
 
 
 def rows(ours: OurKernels, v100: MockedMachine) -> Iterator[Row]:

@@ -23,22 +23,17 @@ Variant variant(const char* name) {
   return {name, scan::gated_delta_scan<Block>, Block::kBlocksPerHead, Block::kThreads, kSharedBytes};
 }
 
-const Variant kVariants[] = {variant<32>("values32"), variant<16>("values16"),
-                             variant<64>("values64")};
+const Variant kVariants[] = {
+    variant<32>("gated_delta_values32"),
+    variant<16>("gated_delta_values16"),
+    variant<64>("gated_delta_values64"),
+};
 
 const Variant& variant_named(const std::string& name) {
   for (const Variant& each : kVariants) {
     if (name == each.name) return each;
   }
   throw std::runtime_error("there is no gated-delta variant named " + name);
-}
-
-// Every block reads all the keys and queries, so narrow blocks pay only while each has
-// a multiprocessor to itself.
-const Variant& default_variant(const Params& params, int multiprocessors) {
-  const Variant& narrow = variant_named("values16");
-  const int64_t blocks = int64_t(params.sequences) * params.value_heads * narrow.blocks_per_head;
-  return blocks <= multiprocessors ? narrow : kVariants[0];
 }
 
 }  // namespace
@@ -51,8 +46,7 @@ std::vector<std::string> variant_names() {
 
 void launch_prefill(Params params, const std::optional<std::string>& variant_name,
                     const ScratchAllocator& allocate, const arch::Stream& stream) {
-  const Variant& chosen = variant_name ? variant_named(*variant_name)
-                                       : default_variant(params, stream.multiprocessors());
+  const Variant& chosen = variant_name ? variant_named(*variant_name) : kVariants[0];
   if (params.sequences == 0) return;
   const int slots = first_slot(params.sequences, params.tokens);
   params.terms =

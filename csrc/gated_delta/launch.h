@@ -17,8 +17,8 @@ constexpr int kMaxHeadsOrSequences = 65535;
 // A variant is the scan with so many value dims in a block. All give the same bits.
 std::vector<std::string> variant_names();
 
-// With no name, the shape decides the variant. Throws std::runtime_error for a name
-// that it does not know. Sets params.terms itself.
+// With no name, it takes the first variant. Throws std::runtime_error for a name that
+// it does not know. Sets params.terms itself.
 void launch_prefill(Params params, const std::optional<std::string>& variant_name,
                     const ScratchAllocator& allocate, const arch::Stream& stream);
 

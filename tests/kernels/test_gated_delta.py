@@ -8,8 +8,8 @@ import torch
 from tests.kernels.checks import guarded
 from tests.support.parameters import tiered
 from tools.kernels.executor import Order
+from vllm.longtail.kernels.gated_delta import HEAD_SIZE
 from vllm.longtail.kernels.testing.gated_delta import (
-    HEAD_SIZE,
     DeltaBatch,
     DeltaResult,
     DeltaShape,
@@ -212,24 +212,10 @@ def test_delta_with_no_tokens(device, lengths):
 @pytest.mark.parametrize("order", [Order.REVERSE, Order.SHUFFLED])
 def test_delta_thread_order(executor, order):
     batch = DeltaBatch(DeltaShape((70,), value_heads=1))
-    forward = check(batch, variant="values32")
+    forward = check(batch)
     executor.reset(order)
-    result = check(batch, variant="values32")
+    result = check(batch)
     assert_same_bits(result, forward)
-
-
-@pytest.mark.no_card
-@pytest.mark.parametrize(
-    ("heads", "variant", "blocks"), [(8, "values16", 64), (12, "values32", 48)]
-)
-def test_delta_blocks_are_narrow_while_each_has_a_multiprocessor(
-    executor, heads, variant, blocks
-):
-    batch = DeltaBatch(DeltaShape((1,), 4, heads))
-    with executor.recording():
-        batch.run(batch.new_result())
-    assert executor.last_variant("gated_delta_scan") == variant
-    assert torch.tensor(executor.last_shape("gated_delta_scan").grid).prod() == blocks
 
 
 def zeros(*size, dtype=torch.float):

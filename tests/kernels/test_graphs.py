@@ -9,6 +9,7 @@ from tests.kernels.checks import assert_accurate
 from tests.support.parameters import tiered
 from tools.kernels.executor import Executor
 from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.kernels.testing.gated_delta import DeltaBatch, DeltaShape
 from vllm.longtail.kernels.testing.matmul import UNTOUCHED, Weights
 
 pytestmark = pytest.mark.slow
@@ -128,3 +129,18 @@ def test_replay_with_new_routes(device, capture, tokens):
         step(*direct)
         assert direct.any()
         assert torch.equal(replayed, direct)
+
+
+@pytest.mark.only_on("volta")
+def test_replay_of_gated_delta_with_new_lengths(device, capture):
+    batch = DeltaBatch(DeltaShape((24, 24, 24), value_heads=1), device)
+    replayed = batch.new_result()
+    replay = capture(lambda: batch.run(replayed))
+    for starts in ((0, 1, 2, 72), (0, 33, 33, 66)):
+        batch.query_start_loc.copy_(torch.tensor(starts))
+        replayed.output.fill_(torch.nan)
+        replay()
+        direct = batch.run(batch.new_result())
+        torch.testing.assert_close(replayed, direct, rtol=0, atol=0, equal_nan=True)
+        assert replayed.output[: starts[-1]].isfinite().all()
+        assert replayed.output[starts[-1] :].isnan().all()

@@ -65,6 +65,28 @@ MUTATIONS = {
         "wanted_.contains(key + ahead) && ",
         "key + ahead < wanted_.end + 1 && ",
     ),
+    **{
+        f"gated delta does not wait until {what}": (
+            f"gated_delta/{kernel}.h",
+            f"arch::block_barrier();  // {what}",
+            "//",
+        )
+        for kernel, what in (
+            ("prepare", "the products are ready"),
+            ("scan", "the residuals are ready"),
+            ("scan", "the tile and the updates have been read"),
+        )
+    },
+    "a chunk does not decay the state": (
+        "gated_delta/state.h",
+        "decay * sums_[fragment][element]",
+        "(0 * decay + 1) * sums_[fragment][element]",
+    ),
+    "the triangular solve drops a term": (
+        "gated_delta/prepare.h",
+        "known > 0; --known",
+        "known > 1; --known",
+    ),
 }
 GCN_MUTATIONS = {
     "GCN lanes keep the wrong rows": (
@@ -85,6 +107,7 @@ def test_planted_bug_is_caught(mutation):
     library = build.build_for_host("mutant", source, [QUICK_COMPILE], family)
     selection = (
         "test_mixed_batch or test_matmul_thread_order or test_splits_of_two_long_turns"
+        " or test_delta_thread_order"
     )
     result = run_tests(library, "-k", selection, family=family)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout

@@ -17,6 +17,7 @@ SELECTION = (
     " or test_writes_its_slots or (test_feature and (all or 8-bit or clipped))"
     " or (page_edge and 64-16) or (test_ragged and 40-) or (test_experts and True-17)"
     " or absent_experts or mostly_idle or number_of_few_rows or test_every_variant"
+    " or test_delta_variants or test_delta_checkpoints or test_delta_with_no_tokens"
 )
 
 

@@ -68,7 +68,7 @@ def _fails(*args):
 
 
 def follow(script):
-    for op in (*_OPS, "dequantize"):
+    for op in (*_OPS, "dequantize", "gated_delta_prefill"):
         if handler := op_handlers.get(f"longtail::{op}"):
             op_handlers[f"longtail::{op}"] = partial(_launch, script, op, handler)
     tuning.check_for_real()

@@ -2,6 +2,9 @@
 
 import torch
 
+from vllm.longtail.kernels import gated_delta
+from vllm.utils.platform_utils import num_compute_units
+
 
 def chunk_gated_delta_rule(
     *,
@@ -32,7 +35,9 @@ def chunk_gated_delta_rule(
         output = v.new_empty(v.shape)
     else:
         output = core_attn_out.view(-1)[: v.numel()].view(v.shape)
-    state_shape = (len(cu_seqlens) - 1, heads, head_size, head_size)
+    shape, sequences = gated_delta.Shape(k.size(2), heads), len(cu_seqlens) - 1
+    multiprocessors = num_compute_units(v.device.index)
+    state_shape = (sequences, heads, head_size, head_size)
     final_state = v.new_empty(state_shape, dtype=torch.float32)
     # States have the cache's dtype. The rows of sequences with no checkpoint are kept.
     checkpoints = _in_float32(checkpoint_state)
@@ -46,6 +51,7 @@ def chunk_gated_delta_rule(
         _in_float32(initial_state),
         checkpoints,
         checkpoint_offsets,
+        variant=gated_delta.choose(shape, tokens, sequences, multiprocessors),
     )
     if checkpoint_state is not None and checkpoints is not checkpoint_state:
         checkpoint_state.copy_(checkpoints)

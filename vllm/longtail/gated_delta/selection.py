@@ -13,13 +13,12 @@ from vllm.longtail import kernels
 from vllm.longtail.common.device import chip_kernel_family
 from vllm.longtail.gated_delta.prefill import chunk_gated_delta_rule
 from vllm.longtail.gated_delta.triton_tiles import register_tiles
+from vllm.longtail.kernels import choices, gated_delta
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
 logger = init_logger(__name__)
-
-_HEAD_SIZE = 128
 
 
 def reason_to_decline(model: "ModelConfig", requested: str) -> str | None:
@@ -29,8 +28,8 @@ def reason_to_decline(model: "ModelConfig", requested: str) -> str | None:
     }
     if requested != "auto":
         return f"--gdn-prefill-backend is {requested}"
-    if sizes != {_HEAD_SIZE}:
-        return f"it takes only key and value heads of {_HEAD_SIZE}"
+    if sizes != {gated_delta.HEAD_SIZE}:
+        return f"it takes only key and value heads of {gated_delta.HEAD_SIZE}"
     if model.dtype != torch.float16:
         return "it takes only float16"
     return None
@@ -40,10 +39,15 @@ def our_prefill(model: "ModelConfig", requested: str) -> Callable[..., object] |
     """What stands in for Triton's `chunk_gated_delta_rule`, if anything."""
     if chip_kernel_family() != "volta":
         return None
-    if reason := reason_to_decline(model, requested):
+    kernels.load("volta")
+    if reason := reason_to_decline(model, requested) or gated_delta.failure():
+        if failure := choices.failure(gated_delta.TRITON):
+            raise ValueError(
+                f"No kernel can serve the gated-delta layers. Ours cannot: {reason}. "
+                f"Nor can Triton's: {failure}."
+            )
         logger.info_once("Not using the Volta GDN prefill kernel: %s.", reason)
         register_tiles()
         return None
-    kernels.load("volta")
     logger.info_once("Using the Volta GDN prefill kernel.")
     return chunk_gated_delta_rule

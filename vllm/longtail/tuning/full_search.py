@@ -14,7 +14,7 @@ from vllm.longtail.tuning import card, checking, model, ranks, startup, store
 from vllm.longtail.tuning.card import Card
 from vllm.longtail.tuning.check import catalogue
 from vllm.longtail.tuning.check.case import Result
-from vllm.longtail.tuning.timing import attention_trials, limits
+from vllm.longtail.tuning.timing import attention_trials, gated_delta_trials, limits
 from vllm.longtail.tuning.timing.limits import Limits
 from vllm.longtail.tuning.timing.search import Timing, decide
 from vllm.longtail.tuning.timing.timer import Timer
@@ -65,6 +65,7 @@ def search(worker: Any) -> Findings:
         logger.warning("The card's limits were not measured.", exc_info=error)
         card_limits = None
     trials = [*model.matrix_trials(worker), *_attention_trials(config)]
+    trials += _gated_delta_trials(config)
     progress = tqdm(trials, "Timing", unit="case", position=worker.rank, mininterval=1)
     cases = [_case(trial, timer, card_limits) for trial in progress]
     cases.sort(key=lambda case: (case.timing.shape, case.timing.rows))
@@ -90,6 +91,12 @@ def _attention_trials(config: VllmConfig) -> Iterator[Trial]:
                 yield attention_trials.trial(shape, tokens, long_context)
         if config.scheduler_config.max_num_seqs >= sequences:
             yield attention_trials.trial(shape, 1, context, sequences)
+
+
+def _gated_delta_trials(config: VllmConfig) -> Iterator[Trial]:
+    for shape in model.gated_delta_shapes(config):
+        for tokens in model.row_counts(config.scheduler_config.max_num_batched_tokens):
+            yield gated_delta_trials.trial(shape, tokens)
 
 
 def _case(trial: Trial, timer: Timer, card_limits: Limits | None) -> Case:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from vllm.config import VllmConfig
-from vllm.longtail.kernels import attention, choices, matmul
+from vllm.longtail.common.models import has_gated_delta
+from vllm.longtail.gated_delta import prefill
+from vllm.longtail.kernels import attention, choices, gated_delta, matmul
 from vllm.longtail.tuning.check.catalogue import Needs
 from vllm.longtail.tuning.timing import matmul_trials
 from vllm.longtail.tuning.timing.trial import Trial
@@ -17,7 +19,7 @@ def needs(config: VllmConfig) -> Needs:
     model = config.model_config
     has_attention = not (model.use_mla or model.is_attention_free)
     head_size = model.get_head_size() if has_attention else None
-    return Needs(model.dtype, head_size, model.is_moe)
+    return Needs(model.dtype, head_size, model.is_moe, has_gated_delta(config))
 
 
 def row_counts(most_rows: int) -> list[int]:
@@ -74,6 +76,17 @@ def attention_shapes(config: VllmConfig) -> list[attention.Shape]:
             if KernelAttentionBackend.supports_head_size(layer.head_size):
                 shapes.append(attention.Shape(*sizes))
     return [shape for shape in dict.fromkeys(shapes) if attention.candidates(shape)]
+
+
+def gated_delta_shapes(config: VllmConfig) -> list[gated_delta.Shape]:
+    """Of the layers that our kernel serves."""
+    shapes = []
+    for layer in config.compilation_config.static_forward_context.values():
+        op = getattr(layer, "chunk_gated_delta_rule", None)
+        if getattr(op, "run_chunks", None) is prefill.chunk_gated_delta_rule:
+            heads = layer.num_k_heads, layer.num_v_heads
+            shapes.append(gated_delta.Shape(*(each // layer.tp_size for each in heads)))
+    return list(dict.fromkeys(shapes))
 
 
 def attention_backends(config: VllmConfig) -> tuple[str, ...]:

@@ -125,6 +125,7 @@ def _timings(worker: Any) -> list[Timing]:
                 known += new
     shapes = {trial.shape for trial in trials}
     shapes |= {str(shape) for shape in model.attention_shapes(config)}
+    shapes |= {str(shape) for shape in model.gated_delta_shapes(config)}
     return [timing for timing in known if timing.shape in shapes]
 
 

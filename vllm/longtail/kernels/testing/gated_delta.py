@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import normalize, softplus
 
+from vllm.longtail.kernels.gated_delta import HEAD_SIZE
 from vllm.longtail.kernels.testing.seeded import Seeded
-
-HEAD_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,11 @@ class DeltaShape:
     key_spread: float | None = None
     magnitude: float = 1.0  # of the values and of the initial state
     has_initial_state: bool = True
+
+    @property
+    def flops(self) -> int:
+        """A token multiplies a state by a key and by a query, and adds to it."""
+        return 3 * 2 * sum(self.lengths) * self.value_heads * HEAD_SIZE**2
 
 
 class DeltaResult(NamedTuple):
@@ -69,17 +73,18 @@ class DeltaBatch:
             torch.full(self.state_shape, torch.nan, device=self.device),
         )
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The op's, from `query` to `initial_state`."""
+        inputs = self.query, self.key, self.value, self.log_decay, self.beta
+        return *inputs, self.query_start_loc, self.scale, self.initial_state
+
     def run(self, result: DeltaResult, **options: object) -> DeltaResult:
-        torch.ops.longtail.gated_delta_prefill(
-            *result,
-            *(self.query, self.key, self.value, self.log_decay, self.beta),
-            *(self.query_start_loc, self.scale, self.initial_state),
-            **options,
-        )
+        torch.ops.longtail.gated_delta_prefill(*result, *self.arguments, **options)
         return result
 
-    def reference(self) -> DeltaResult:
-        """The recurrence itself, in fp64 and on the CPU."""
+    def reference(self, most_tokens: int | None = None) -> DeltaResult:
+        """The recurrence in fp64 on the CPU, over so many tokens of each sequence."""
         group = self.shape.value_heads // self.shape.key_heads
         query, key = (
             each.cpu().double().repeat_interleave(group, dim=1)[..., None]
@@ -93,7 +98,7 @@ class DeltaBatch:
             states.copy_(self.initial_state)
         output = torch.zeros_like(value)
         for state, span in zip(states, self.token_spans, strict=True):
-            for token in range(span.start, span.stop):
+            for token in range(span.start, span.stop)[:most_tokens]:
                 state *= decay[token]
                 update = beta[token] * (value[token] - state @ key[token])
                 state.baddbmm_(update, key[token].mT)

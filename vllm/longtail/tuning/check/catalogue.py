@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from vllm.longtail.kernels.packing import FORMATS
-from vllm.longtail.tuning.check import attention_cases, matmul_cases, upstream_cases
+from vllm.longtail.tuning.check import (
+    attention_cases,
+    gated_delta_cases,
+    matmul_cases,
+    upstream_cases,
+)
 from vllm.longtail.tuning.check.case import Kernel
 
 
@@ -17,12 +22,14 @@ class Needs:
     dtype: torch.dtype
     head_size: int | None  # None if it has no ordinary attention
     has_experts: bool
+    has_gated_delta: bool = False
 
 
 def ours() -> list[Kernel]:
     """Every variant of the loaded library, and its twins."""
     return [
         *attention_cases.kernels(),
+        *gated_delta_cases.kernels(),
         *matmuls(FORMATS, for_experts=False),
         *matmuls(FORMATS, for_experts=True),
     ]
@@ -38,4 +45,6 @@ def for_card(needs: Needs) -> list[Kernel]:
         kernels.append(upstream_cases.triton_attention(needs.head_size, needs.dtype))
     if needs.has_experts:
         kernels.append(upstream_cases.triton_experts(needs.dtype))
+    if needs.has_gated_delta:
+        kernels += gated_delta_cases.twins()
     return kernels
