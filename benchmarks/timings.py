@@ -17,10 +17,15 @@ from benchmarks import shapes
 from benchmarks.shapes import Model
 from tools.kernels import build, installed
 from vllm.longtail import kernels
-from vllm.longtail.kernels import attention
+from vllm.longtail.kernels import attention, gated_delta
 from vllm.longtail.kernels.matmul import Matrix
 from vllm.longtail.kernels.testing.matmul import Weights
-from vllm.longtail.tuning.timing import attention_trials, limits, matmul_trials
+from vllm.longtail.tuning.timing import (
+    attention_trials,
+    gated_delta_trials,
+    limits,
+    matmul_trials,
+)
 from vllm.longtail.tuning.timing.search import decide
 from vllm.longtail.tuning.timing.timer import Timer
 from vllm.longtail.tuning.timing.trial import Trial
@@ -38,6 +43,14 @@ def attention_of(model: Model, with_triton: bool) -> Iterator[Trial]:
     for batch in batches:
         yield attention_trials.trial(shape, *batch, with_triton)
     yield attention_trials.trial(shape._replace(float8_cache=True), *batches[1])
+
+
+def gated_delta_of(model: Model, with_triton: bool) -> Iterator[Trial]:
+    if isinstance(model, shapes.Hybrid) and kernels.loaded_family() == "volta":
+        shape = gated_delta.Shape(model.delta_key_heads, model.delta_value_heads)
+        turns = sorted({new for new, _ in shapes.SHORT_TURNS})
+        for tokens in (*turns, shapes.AGENT_PREFILL_TOKENS):
+            yield gated_delta_trials.trial(shape, tokens, with_triton)
 
 
 def matmuls_of(model: Model) -> Iterator[Trial]:
@@ -93,12 +106,16 @@ def main() -> None:
         *shapes.RANKS,
     ):
         rows = []
-        for trials in (attention_of(model, with_triton), matmuls_of(model)):
+        for trials in (
+            attention_of(model, with_triton),
+            gated_delta_of(model, with_triton),
+            matmuls_of(model),
+        ):
             rows += [row_of(trial, timer, card) for trial in trials]
         table = tabulate(rows, _HEADER, "github", disable_numparse=True)
         print(f"\n{model.name}\n\n{table}", flush=True)
     if not with_triton:
-        print("\nTriton's attention was not timed. `make dev` installs it.")
+        print("\nTriton's kernels were not timed. `make dev` installs them.")
 
 
 if __name__ == "__main__":

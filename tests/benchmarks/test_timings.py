@@ -1,5 +1,7 @@
 """The timings of `make gpu-check` run, on mocked cards and a small model."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import shapes, timings
@@ -31,3 +33,21 @@ def test_experts_on_a_v100(v100):
 @pytest.mark.exhaustive
 def test_dense_layers_on_an_mi50(mi50):
     assert_timed(mi50.run(small_rows, experts=0), ["int4", "fp16"] * 2)
+
+
+def gated_delta_rows():
+    shapes.SHORT_TURNS, shapes.AGENT_PREFILL_TOKENS = ((3, 0),), 40
+    trial._MOST_CALLS = 1
+    model = replace(shapes.QWEN_27B, delta_key_heads=1, delta_value_heads=1)
+    trials = timings.gated_delta_of(model, False)
+    return [timings.row_of(t, timer.Timer(), limits.Limits(1e9, 1e12)) for t in trials]
+
+
+@pytest.mark.exhaustive
+def test_gated_delta_on_a_v100(v100):
+    record = v100.run(gated_delta_rows)
+    assert record.problems == []
+    assert [row[1:3] for row in record.result] == [
+        [tokens, "gated_delta_values16"] for tokens in ("3", "40")
+    ]
+    assert all(float(row[3]) > 0 and float(row[7]) > 0 for row in record.result)

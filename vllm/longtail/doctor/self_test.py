@@ -55,7 +55,8 @@ def run_on_card() -> Outcome:
     chip, device = hip_wheel_chip(), torch.device("cuda", 0)
     kernels.load(chip and chip.kernel_family)
     dtype = torch.bfloat16 if chip and chip.has_bfloat16 else torch.half
-    wanted = catalogue.for_card(catalogue.Needs(dtype, _HEAD_SIZE, has_experts=True))
+    needs = catalogue.Needs(dtype, _HEAD_SIZE, has_experts=True, has_gated_delta=True)
+    wanted = catalogue.for_card(needs)
     results = checking.check_card(device, wanted, afresh=True)
     cache = store.timings(card.describe(device))
     timings = cache.read()

@@ -58,6 +58,6 @@ def _tritons(multiprocessors: int) -> Iterator[Case]:
 
     batch = DeltaBatch(DeltaShape(_LENGTHS, 2, 4))
     yield Case(
-        *("Triton's gated delta", write_output, batch.new_result().output),
+        *("Triton gated delta", write_output, batch.new_result().output),
         *(batch.arguments, batch.reference().output, LIBRARY_TOLERANCE),
     )
