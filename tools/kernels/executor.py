@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from itertools import count
+from typing import Any
 
 import torch
 
@@ -62,7 +64,8 @@ class Executor:
             if hasattr(ctypes.CDLL(path), "longtail_executor_tally")
         )
         self._library = ctypes.CDLL(next(loaded))
-        self._library.longtail_executor_replay.restype = ctypes.c_char_p
+        for name in ("recorded", "replay", "count_block", "block_multiplies"):
+            self._function(name).restype = ctypes.c_char_p
 
     def reset(
         self, order: Order = Order.FORWARD, seed: int = 0, count_traffic: bool = False
@@ -100,7 +103,35 @@ class Executor:
             self._library.longtail_executor_set_recording(False)
 
     def replay(self) -> None:
-        if fault := self._library.longtail_executor_replay():
+        self._run("replay")
+
+    def recorded(self) -> Iterator[tuple[str, LaunchShape]]:
+        """The last recording's launches, each named "kernel" or "kernel:variant"."""
+        for index in count():
+            shape = LaunchShape()
+            arguments = ctypes.c_size_t(index), ctypes.byref(shape)
+            if not (name := self._function("recorded")(*arguments)):
+                return
+            yield name.decode(), shape
+
+    def count_block(self, launch: int, block: int) -> Traffic:
+        """Run one block of a recorded launch. Blocks are numbered with x fastest."""
+        traffic = Traffic()
+        self._run("count_block", ctypes.c_size_t(launch), block, ctypes.byref(traffic))
+        return traffic
+
+    def block_multiplies(self, launch: int, block: int) -> bool:
+        """Run it up to its first product, or to its end if it has none."""
+        answer = ctypes.c_bool()
+        arguments = ctypes.c_size_t(launch), block, ctypes.byref(answer)
+        self._run("block_multiplies", *arguments)
+        return answer.value
+
+    def _function(self, name: str) -> Any:
+        return getattr(self._library, f"longtail_executor_{name}")
+
+    def _run(self, name: str, *arguments: object) -> None:
+        if fault := self._function(name)(*arguments):
             raise RuntimeError(fault.decode())
 
     def _tally(self, kernel: str) -> _Tally:

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "arch/host/fiber.h"
+#include "arch/host/sampling.h"
 
 namespace longtail::host {
 
@@ -26,6 +27,9 @@ enum class Stop { kFinished, kBarrier, kShuffle, kMmaColumnB, kMmaRowB };
 
 // Thrown on a fiber, to unwind a kernel that cannot go on.
 struct Abandoned {};
+
+// Thrown to end a block that was run only to learn whether it multiplies.
+struct FirstProduct {};
 
 struct Thread {
   Thread() : fiber([this] { serve(); }) {}
@@ -81,14 +85,23 @@ class GridRunner {
 
   void run() {
     const Index3 grid = launch_.shape.grid;
-    for (int block : turns(grid.x * grid.y * grid.z)) {
-      running.block = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
-      run_block();
-    }
+    for (int block : turns(grid.x * grid.y * grid.z)) run_block(block);
   }
 
- private:
-  void run_block() {
+  bool multiplies(int block) {
+    stops_at_product_ = true;
+    try {
+      run_block(block);
+    } catch (const FirstProduct&) {
+      unwind("stopped at its first product");
+      return true;
+    }
+    return false;
+  }
+
+  void run_block(int block) {
+    const Index3 grid = launch_.shape.grid;
+    running.block = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
     block_is_busy_ = false;
     // All ones is NaN in fp16 and in fp32.
     std::memset(shared_, 0xff, launch_.shape.shared_bytes);
@@ -101,6 +114,7 @@ class GridRunner {
     }
   }
 
+ private:
   // Runs a warp to its next barrier or its end.
   Stop run_warp(int warp) {
     const int first = warp * launch_.warp_size;
@@ -148,6 +162,7 @@ class GridRunner {
   }
 
   void count_products(int64_t Traffic::*counter, int64_t instructions) {
+    if (stops_at_product_ && instructions) throw FirstProduct{};
     if (!meter_ || !instructions) return;
     meter_->traffic.*counter += instructions;
     meter_->traffic.busy_blocks += !std::exchange(block_is_busy_, true);
@@ -166,12 +181,16 @@ class GridRunner {
     thread->fiber.resume();
   }
 
-  // Unwinds the waiting threads first, so the next launch finds them idle.
-  [[noreturn]] void fail(const char* reason) {
+  // Ends the waiting threads, so the next launch finds them idle.
+  void unwind(const char* reason) {
     Thread::failure = reason;
     for (Thread* thread : threads_) {
       if (thread->stop != Stop::kFinished) resume(thread);
     }
+  }
+
+  [[noreturn]] void fail(const char* reason) {
+    unwind(reason);
     const Index3 block = running.block;
     throw std::runtime_error(launch_.name + ": " + reason + ", in block (" +
                              std::to_string(block.x) + ", " + std::to_string(block.y) + ", " +
@@ -183,6 +202,7 @@ class GridRunner {
   std::mt19937 random_;
   const Meter* meter_;
   bool block_is_busy_;
+  bool stops_at_product_ = false;
   std::vector<std::vector<Access>> logs_;
   std::vector<Thread*> threads_;
   std::byte* shared_;
@@ -195,11 +215,23 @@ bool is_launchable(const Launch& launch) {
          threads % launch.warp_size == 0 && shared_bytes <= kMaxSharedBytes;
 }
 
+const Launch& checked(const Launch& launch) {
+  if (!is_launchable(launch)) throw std::runtime_error(launch.name + ": invalid launch shape");
+  return launch;
+}
+
 }  // namespace
 
 void execute(const Launch& launch, Schedule schedule, const Meter* meter) {
-  if (!is_launchable(launch)) throw std::runtime_error(launch.name + ": invalid launch shape");
-  GridRunner(launch, schedule, meter).run();
+  GridRunner(checked(launch), schedule, meter).run();
+}
+
+void count_block(const Launch& launch, int block, const Meter& meter) {
+  GridRunner(checked(launch), {}, &meter).run_block(block);
+}
+
+bool block_multiplies(const Launch& launch, int block) {
+  return GridRunner(checked(launch), {}, nullptr).multiplies(block);
 }
 
 void fault(const char* reason) {

@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "arch/host/sampling.h"
+
 namespace longtail::host {
 namespace {
 
@@ -38,11 +40,24 @@ struct Runtime {
   bool is_recording = false;
   std::vector<Launch> recorded;
   std::vector<std::any> kept;
-  std::string replay_error;
+  std::string fault_message;
 };
 
 // Never destroyed: it can hold tensors, which must not be freed after torch is gone.
 Runtime& runtime = *new Runtime;
+
+// Returns null, or the message of a fault.
+template <class Action>
+const char* fault_of(Action action) {
+  const std::lock_guard lock(runtime.mutex);
+  try {
+    action();
+  } catch (const std::exception& error) {
+    runtime.fault_message = error.what();
+    return runtime.fault_message.c_str();
+  }
+  return nullptr;
+}
 
 }  // namespace
 
@@ -98,17 +113,28 @@ void longtail_executor_set_recording(bool is_recording) {
   }
 }
 
-// Runs the recorded launches with their recorded arguments. Returns null, or
-// the message of a fault.
-const char* longtail_executor_replay() {
+// The name of a recorded launch, or null past the last.
+const char* longtail_executor_recorded(size_t index, LaunchShape* shape) {
   const std::lock_guard lock(runtime.mutex);
-  try {
+  if (index >= runtime.recorded.size()) return nullptr;
+  *shape = runtime.recorded[index].shape;
+  return runtime.recorded[index].name.c_str();
+}
+
+// Runs the recorded launches with their recorded arguments.
+const char* longtail_executor_replay() {
+  return fault_of([] {
     for (const Launch& launch : runtime.recorded) runtime.run(launch);
-  } catch (const std::exception& error) {
-    runtime.replay_error = error.what();
-    return runtime.replay_error.c_str();
-  }
-  return nullptr;
+  });
+}
+
+const char* longtail_executor_count_block(size_t index, int block, Traffic* traffic) {
+  return fault_of(
+      [=] { count_block(runtime.recorded.at(index), block, {*traffic, runtime.watched}); });
+}
+
+const char* longtail_executor_block_multiplies(size_t index, int block, bool* multiplies) {
+  return fault_of([=] { *multiplies = block_multiplies(runtime.recorded.at(index), block); });
 }
 
 }  // extern "C"
