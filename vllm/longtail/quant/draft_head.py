@@ -52,8 +52,8 @@ class QuantizedHead:
 
     def __init__(self, head: VocabParallelEmbedding) -> None:
         self._head = head
-        self._group_size = _group_size(head)
-        parts = [self._quantize(rows) for rows in self._chunks()]
+        self._group_size = _group_size(head.weight)
+        parts = [_packed(rows) for rows in self._chunks()]
         self._tensors = [torch.cat(each) for each in zip(*parts, strict=True)]
 
     @property
@@ -70,7 +70,7 @@ class QuantizedHead:
         """In place, since CUDA graphs hold the addresses."""
         panel = 0
         for rows in self._chunks():
-            parts = self._quantize(rows)
+            parts = _packed(rows)
             for tensor, part in zip(self._tensors, parts, strict=True):
                 tensor[panel : panel + len(part)] = part
             panel += len(parts[0])
@@ -80,7 +80,9 @@ class QuantizedHead:
         if len(rows) > _MOST_ROWS:
             return self._head.quant_method.apply(self._head, hidden, bias=bias)
         logits = self.approximate(rows.contiguous(), bias)
-        self._correct_best(logits, rows, bias)
+        if padding := self._head.shard_indices.num_org_vocab_padding:
+            logits[:, -padding:] = -math.inf  # or it could take a candidate's place
+        correct_best(logits, rows, self._head.weight, bias)
         return logits.view(*hidden.shape[:-1], logits.size(1))
 
     def approximate(
@@ -91,34 +93,39 @@ class QuantizedHead:
             rows, matrix.columns, *matrix.arguments, bias
         )
 
-    def _correct_best(
-        self, logits: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None
-    ) -> None:
-        """Compute the likeliest tokens' logits again, from the fp16 weights.
-
-        Four bits find the few likely tokens, but often misorder them. A candidate is
-        the best of the tokens whose ids share a remainder: that takes one reduction,
-        where top-k takes a search.
-        """
-        if padding := self._head.shard_indices.num_org_vocab_padding:
-            logits[:, -padding:] = -math.inf
-        count = math.gcd(_CANDIDATES, logits.size(1))
-        by_remainder = logits.unflatten(1, (-1, count))
-        best = by_remainder.argmax(1)
-        ids = torch.arange(count, device=best.device).add(best, alpha=count)
-        weights = torch.nn.functional.embedding(ids, self._head.weight)
-        exact = torch.bmm(weights, rows.unsqueeze(2)).squeeze(2)
-        logits.scatter_(1, ids, exact if bias is None else exact + bias[ids])
-
     def _chunks(self) -> tuple[torch.Tensor, ...]:
         return self._head.weight.data.split(_TOKENS_AT_ONCE)
 
-    def _quantize(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # A head that is not finite is for the guards to report.
-        codes = quantize_int4_per_group_asym(rows.nan_to_num(), self._group_size)
-        packed = pack(*codes, "int4")
-        assert packed.zeros is not None
-        return packed.weight, packed.scales, packed.zeros
+
+def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes, scales and zero points. Weights that are not finite are for the guards."""
+    return quantize_int4_per_group_asym(weight.nan_to_num(), _group_size(weight))
+
+
+def correct_best(
+    logits: torch.Tensor,
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> None:
+    """Compute the likeliest tokens' logits again, from the unquantized weights.
+
+    Four bits find the few likely tokens, but often misorder them. A candidate is the
+    best of the tokens whose ids share a remainder: that takes one reduction, where
+    top-k takes a search.
+    """
+    count = math.gcd(_CANDIDATES, logits.size(1))
+    best = logits.unflatten(1, (-1, count)).argmax(1)
+    ids = torch.arange(count, device=best.device).add(best, alpha=count)
+    candidates = torch.nn.functional.embedding(ids, weight)
+    exact = torch.bmm(candidates, rows.unsqueeze(2)).squeeze(2)
+    logits.scatter_(1, ids, exact if bias is None else exact + bias[ids])
+
+
+def _packed(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    packed = pack(*quantize(weight), "int4")
+    assert packed.zeros is not None
+    return packed.weight, packed.scales, packed.zeros
 
 
 def quantize_draft_heads(
@@ -175,8 +182,8 @@ def _processors(model: torch.nn.Module) -> list[LogitsProcessor]:
     return [each for each in model.modules() if isinstance(each, LogitsProcessor)]
 
 
-def _group_size(head: VocabParallelEmbedding) -> int:
-    return math.gcd(_GROUP_SIZE, head.embedding_dim)
+def _group_size(weight: torch.Tensor) -> int:
+    return math.gcd(_GROUP_SIZE, weight.size(1))
 
 
 def _can_quantize(head: torch.nn.Module) -> bool:
@@ -189,5 +196,5 @@ def _can_quantize(head: torch.nn.Module) -> bool:
     tokens, size = head.weight.shape
     return not (
         unsupported_size(tokens, size)
-        or unsupported_group(_group_size(head), size, size)
+        or unsupported_group(_group_size(head.weight), size, size)
     )
