@@ -93,6 +93,7 @@ Weights describe_weights(const Tensor& peer, const std::string& format, const Te
   const std::vector<int64_t> per_group{weights.panels(), weights.groups, kPanelColumns};
   STD_TORCH_CHECK(scales, "quantized weights need scales");
   weights.scales = contiguous<Half>("scales", *scales, peer, ScalarType::Half, experts, per_group);
+  to_int(scales->numel(), "the number of scales");
   if (zeros) {
     STD_TORCH_CHECK(packing->takes_zeros, format, " weights take no zeros");
     weights.zeros = contiguous<uint8_t>("zeros", *zeros, peer, ScalarType::Byte, experts, per_group);
@@ -154,10 +155,24 @@ void few_row_matmul(Tensor& output, const Tensor& input, const Tensor& weight,
 }
 #endif
 
+int64_t sorted_routes_size(int64_t routes, int64_t experts) {
+  return sorted_words(to_int(routes, "the number of routes"), to_int(experts, "experts"));
+}
+
+void sort_routes(Tensor& sorted_routes, const Tensor& expert_ids, int64_t experts) {
+  const int32_t* ids = contiguous<int32_t>("expert_ids", expert_ids, expert_ids, ScalarType::Int, {},
+                                           {kAnySize, kAnySize});
+  contiguous<int32_t>("sorted_routes", sorted_routes, expert_ids, ScalarType::Int, {},
+                      {sorted_routes_size(expert_ids.numel(), experts)});
+  launch_sort(static_cast<int32_t*>(sorted_routes.data_ptr()), ids, int(expert_ids.numel()),
+              int(experts), DeviceScope(expert_ids).stream);
+}
+
 void expert_matmul(Tensor& output, const Tensor& input, const std::string& format,
                    const Tensor& weight, const OptionalTensor& scales, const OptionalTensor& zeros,
                    int64_t group_size, const Tensor& expert_ids, const OptionalTensor& route_weights,
-                   const OptionalTensor& bias, const OptionalString& variant) {
+                   const OptionalTensor& bias, const OptionalTensor& sorted_routes,
+                   const OptionalString& variant) {
   STD_TORCH_CHECK(weight.dim() > 0 && weight.size(0) > 0, "weight must have an expert");
   MatmulParams params =
       describe(output, input, format, weight, scales, zeros, group_size, bias, weight.size(0));
@@ -175,6 +190,11 @@ void expert_matmul(Tensor& output, const Tensor& input, const std::string& forma
   if (route_weights) {
     routing.weights = contiguous<float>("route_weights", *route_weights, input, ScalarType::Float, {},
                                         {tokens, top_k});
+  }
+  if (sorted_routes) {
+    routing.sorted_routes = contiguous<int32_t>("sorted_routes", *sorted_routes, input,
+                                                ScalarType::Int, {},
+                                                {sorted_words(params.rows, routing.experts)});
   }
   run(params, input, variant);
 }
@@ -196,6 +216,7 @@ std::string default_matmul_variant(const Tensor& peer, const std::string& format
   params.routing.tokens = to_int(rows, "rows");
   params.routing.experts = to_int(experts, "experts");
   params.rows = to_int(rows * std::max(to_int(top_k, "top_k"), 1), "the number of routes");
+  STD_TORCH_CHECK(inner > 0, "inner must be positive, not ", inner);
   params.weights.format = format_named(format);
   params.weights.columns = to_int(columns, "columns");
   params.weights.inner = to_int(inner, "inner");
@@ -208,7 +229,9 @@ std::vector<std::string> matmul_variants(const std::string& format) {
 
 std::vector<int64_t> matmul_tile(const std::string& format, const std::string& variant) {
   const BlockTile tile = tile_of(format_named(format), variant);
-  return {tile.rows, tile.columns, tile.inner};
+  std::vector<int64_t> sizes{tile.rows, tile.columns, tile.inner, tile.min_split_inner};
+  sizes.insert(sizes.end(), tile.fewer_rows, std::ranges::find(tile.fewer_rows, 0));
+  return sizes;
 }
 
 }  // namespace
@@ -222,7 +245,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longtail, library) {
               ", Tensor? bias=None, str? variant=None) -> ()");
   library.def("expert_matmul(" LONGTAIL_MATMUL_ARGUMENTS
               ", Tensor expert_ids, Tensor? route_weights=None, Tensor? bias=None, "
-              "str? variant=None) -> ()");
+              "Tensor? sorted_routes=None, str? variant=None) -> ()");
+  library.def("sort_routes(Tensor(a!) sorted_routes, Tensor expert_ids, int experts) -> ()");
+  library.def("sorted_routes_size(int routes, int experts) -> int");
   library.def(
       "dequantize(Tensor(a!) output, str format, Tensor weight, Tensor scales, Tensor? zeros, "
       "int group_size) -> ()");
@@ -241,6 +266,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longtail, library) {
 LONGTAIL_REGISTER_KERNELS(library) {
   library.impl("weight_only_matmul", TORCH_BOX(&weight_only_matmul));
   library.impl("expert_matmul", TORCH_BOX(&expert_matmul));
+  library.impl("sort_routes", TORCH_BOX(&sort_routes));
   library.impl("dequantize", TORCH_BOX(&dequantize));
   library.impl("default_matmul_variant", TORCH_BOX(&default_matmul_variant));
 #ifdef LONGTAIL_FAMILY_GCN
@@ -250,6 +276,7 @@ LONGTAIL_REGISTER_KERNELS(library) {
 
 LONGTAIL_REGISTER_QUERIES(library) {
   library.impl("matmul_variants", TORCH_BOX(&matmul_variants));
+  library.impl("sorted_routes_size", TORCH_BOX(&sorted_routes_size));
   library.impl("matmul_tile", TORCH_BOX(&matmul_tile));
 }
 

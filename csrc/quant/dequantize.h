@@ -38,7 +38,8 @@ void dequantize(const DequantizeParams params) {
 
   const TeamPlace<Tile> team(thread);
   const ColumnReader<Tile> reader(weights, 0, panel, team.lane);
-  const PackedColumn<Tile> packed[] = {reader.fetch(weights, first_step + team.first_step())};
+  const PackedColumn<Tile> packed[] = {
+      reader.fetch(weights, first_step + team.first_step(), weights.inner)};
   for_each_chunk(weights, packed, first_step, team.first_step(), [&](int chunk, const auto& values) {
     arch::store_shared(&shared[team.lane][chunk], values[0]);
   });

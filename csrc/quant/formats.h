@@ -2,6 +2,8 @@
 // is (code - zero) * scale with one rounding, as in plain dequantization.
 #pragma once
 
+#include <type_traits>
+
 #include "arch/float8.h"
 #include "quant/params.h"
 
@@ -87,5 +89,9 @@ struct Fp16 {
     return pieces[index];
   }
 };
+
+// Most checkpoints have this format, so only it is compiled for more sizes of tile.
+template <class Format>
+constexpr bool kIsInt4 = std::is_same_v<Format, Int4>;
 
 }  // namespace longtail::quant

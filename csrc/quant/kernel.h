@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quant/operands.h"
+#include "quant/splits.h"
 
 #ifdef LONGTAIL_FAMILY_GCN
 #include "quant/gcn/warp_tile.h"
@@ -28,6 +29,10 @@ LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int
       const Float2 part = arch::load_shared(&shared.sums[along].band[row][pair]);
       sum = {sum.x + part.x, sum.y + part.y};
     }
+    if (Tile::kSplits && params.splits.sums) {
+      arch::store_global(split_sum(params, arch::block_index().z, output_row, column), sum, exists);
+      continue;
+    }
     const auto finished = [&](float total, int ahead) {
       return rows.finished(params, total, output_row, column + ahead, exists);
     };
@@ -37,14 +42,13 @@ LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int
   }
 }
 
-// Grid: (row tile, column tile).
 template <class Tile>
-LT_KERNEL_RESIDENT(Tile::kThreads, Tile::kResidentBlocks)
-void weight_only_matmul(const MatmulParams params) {
-  const BlockRows rows(params, arch::block_index().x, Tile::kRows);
-  if (rows.is_empty()) return;
+LT_DEVICE void multiply_tile(const MatmulParams& params, const BlockRows& rows, int first_column) {
   const Weights& weights = params.weights;
-  const int first_column = arch::block_index().y * Tile::kColumns;
+  const int begin = Tile::kSplits ? arch::block_index().z * params.splits.steps : 0;
+  const int end =
+      Tile::kSplits ? min_of(weights.steps(), begin + params.splits.steps) : weights.steps();
+  const int inner_end = Tile::kSplits ? min_of(weights.inner, end * kStepSize) : weights.inner;
   auto& shared = arch::shared_memory<typename Tile::SharedMemory>();
   const TeamPlace<Tile> team(arch::thread_index());
   WarpTile<Tile> warp(team);
@@ -56,40 +60,70 @@ void weight_only_matmul(const MatmulParams params) {
     const unsigned run = team.first_column(index);
     readers[index] = {weights, rows.expert(), int(first_column / kPanelColumns + run / kPanelColumns),
                       int(run % kPanelColumns + warp.supplied_column())};
-    next[index] = readers[index].fetch(weights, team.first_step());
+    next[index] = readers[index].fetch(weights, begin + team.first_step(), inner_end);
   }
   InputMover<Tile> inputs(params, rows, arch::thread_index());
-  inputs.fetch(0);
+  inputs.fetch(begin, inner_end);
 
   // The next stage travels while this one is multiplied. With two buffers, one
   // barrier both publishes this stage's and frees the other.
   int buffer = 0;
   LT_NO_UNROLL
-  for (int step = 0; step < weights.steps(); step += Tile::kStepsPerStage, buffer ^= 1) {
+  for (int step = begin; step < end; step += Tile::kStepsPerStage, buffer ^= 1) {
     inputs.store(shared.inputs[buffer]);
     arch::block_barrier();  // inputs are ready
     const int next_step = step + Tile::kStepsPerStage;
-    inputs.fetch(next_step);
+    inputs.fetch(next_step, inner_end);
     PackedColumn<Tile> current[Tile::kColumnsPerLane];
     LT_UNROLL
     for (int index = 0; index < Tile::kColumnsPerLane; ++index) {
       current[index] = next[index];
-      next[index] = readers[index].fetch(weights, next_step + team.first_step());
+      next[index] = readers[index].fetch(weights, next_step + team.first_step(), inner_end);
     }
-    if (step + team.first_step() < weights.steps()) {
+    if (step + team.first_step() < end) {
       for_each_chunk(weights, current, step, team.first_step(), [&](int chunk, const auto& operands) {
         warp.multiply(shared.inputs[buffer], chunk, operands);
       });
     }
   }
 
-  LT_UNROLL
+  // Found again, since the main loop has no registers to spare for them.
+  const BlockRows own_rows(params, arch::block_index().x);
+  LT_NO_UNROLL
   for (int band = 0; band < Tile::kBands; ++band) {
     arch::block_barrier();  // shared memory is free
-    warp.publish(band, shared);
+    LT_UNROLL
+    for (int constant = 0; constant < Tile::kBands; ++constant) {
+      if (constant == band) warp.publish(constant, shared);  // registers take no other index
+    }
     arch::block_barrier();  // sums are ready
-    write_rows<Tile>(params, rows, Tile::kRowsPerBand * band, first_column, shared);
+    write_rows<Tile>(params, own_rows, Tile::kRowsPerBand * band, first_column, shared);
   }
+}
+
+// Runs the code for the fewest rows that hold the block's.
+template <class Tile, int index = 0>
+LT_DEVICE void multiply_rows(const MatmulParams& params, const BlockRows& rows, int first_column) {
+  constexpr int kFewer = Tile::template kFewerRows<index>;
+  if constexpr (kFewer == 0) {
+    multiply_tile<Tile>(params, rows, first_column);
+  } else if (rows.count() <= kFewer) {
+    multiply_tile<typename Tile::template WithRows<kFewer>>(params, rows, first_column);
+  } else {
+    multiply_rows<Tile, index + 1>(params, rows, first_column);
+  }
+}
+
+// Grid: (row tile, column tile, split).
+template <class Tile>
+LT_KERNEL_RESIDENT(Tile::kThreads, Tile::kResidentBlocks)
+void weight_only_matmul(const MatmulParams params) {
+  static_assert(kHasTable<Tile::kRows>);
+  const BlockRows rows(params, arch::block_index().x);
+  if (rows.count() <= 0) return;
+  const int first_column = arch::block_index().y * Tile::kColumns;
+  if (!rows.has_weights()) return write_zeros<Tile>(params, rows, first_column);
+  multiply_rows<Tile>(params, rows, first_column);
 }
 
 }  // namespace longtail::quant

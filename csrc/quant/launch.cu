@@ -1,5 +1,6 @@
 #include "quant/launch.h"
 
+#include <bit>
 #include <stdexcept>
 
 #include "quant/dequantize.h"
@@ -12,11 +13,6 @@
 
 namespace longtail::quant {
 namespace {
-
-// With one token no expert has two routes, so there is nothing to sort.
-bool needs_sorting(const MatmulParams& params) {
-  return params.routing.expert_ids && params.routing.tokens > 1;
-}
 
 int rows_per_expert(const MatmulParams& params) {
   if (params.routing.experts == 0) return params.rows;
@@ -68,6 +64,35 @@ Variant choose_variant(const MatmulParams& params, int multiprocessors) {
   });
 }
 
+// Gives the tiles nearly equal rows, in whole bands, and splits them to fill the card.
+Index3 divide_dense(MatmulParams& params, const Variant& variant, const ScratchAllocator& allocate,
+                    const arch::Stream& stream) {
+  const BlockTile tile = variant.tile;
+  const int tiles = ceil_div(params.rows, tile.rows), band = min_of(tile.rows, kMaxBandRows);
+  params.rows_per_tile = ceil_div(params.rows, tiles * band) * band;
+  if (tile.min_split_inner) {
+    const SplitPlan plan = variant.split_plan(params, stream.multiprocessors());
+    params.splits = {plan.count, plan.stages * tile.inner / kStepSize, nullptr};
+    if (plan.count > 1) {
+      const int64_t sums = int64_t(plan.count) * params.rows * params.weights.columns;
+      params.splits.sums = static_cast<Float2*>(allocate(sums * sizeof(float)));
+    }
+  }
+  return {tiles, ceil_div(params.weights.columns, tile.columns), params.splits.count};
+}
+
+Index3 divide_routes(MatmulParams& params, BlockTile tile) {
+  Routing& routing = params.routing;
+  int tiles = params.rows;
+  if (routing.sorted_routes) {
+    const SortedLayout layout{params.rows, routing.experts};
+    const int rows = std::bit_floor(unsigned(tile.rows));
+    routing.tiles = reinterpret_cast<const RouteTile*>(routing.sorted_routes + layout.table(rows));
+    tiles = layout.tiles(rows);
+  }
+  return {tiles, ceil_div(params.weights.columns, tile.columns)};
+}
+
 }  // namespace
 
 Format format_named(const std::string& name) {
@@ -101,26 +126,31 @@ void launch_dequantize(Half* output, const Weights& weights, const arch::Stream&
   });
 }
 
+int64_t sorted_words(int routes, int experts) { return SortedLayout{routes, experts}.words(); }
+
+void launch_sort(int32_t* sorted, const int32_t* expert_ids, int routes, int experts,
+                 const arch::Stream& stream) {
+  if (routes == 0) return;
+  stream.launch("sort_routes", sort_routes, {{experts + 1}, arch::kWarpSize},
+                SortParams{sorted, expert_ids, {routes, experts}});
+}
+
 void launch_matmul(MatmulParams params, const std::optional<std::string>& variant_name,
                    const ScratchAllocator& allocate, const arch::Stream& stream) {
   if (params.rows == 0) return;
   const Variant variant = variant_name ? variant_named(params.weights.format, *variant_name)
                                        : choose_variant(params, stream.multiprocessors());
-  const BlockTile tile = variant.tile;
-  Routing& routing = params.routing;
-  int tiles = routing.expert_ids ? params.rows : ceil_div(params.rows, tile.rows);
-  if (needs_sorting(params)) {
-    tiles = tiles_before(routing.experts, params.rows, tile.rows);
-    routing.sorted_routes =
-        static_cast<int32_t*>(allocate(params.rows * sizeof(int32_t) + tiles * sizeof(RouteTile)));
-    routing.tiles = reinterpret_cast<RouteTile*>(routing.sorted_routes + params.rows);
-    stream.launch("sort_routes", sort_routes, {{routing.experts}, arch::kWarpSize},
-                  SortParams{routing, params.rows, tile.rows});
-  }
+  const bool is_dense = params.routing.experts == 0;
+  params.splits = {1, params.weights.steps(), nullptr};
+  const Index3 grid = is_dense ? divide_dense(params, variant, allocate, stream)
+                               : divide_routes(params, variant.tile);
   const std::string name =
-      (routing.expert_ids ? "expert_matmul" : variant.kernel_name) + (":" + variant.name());
-  const Index3 grid{tiles, ceil_div(params.weights.columns, tile.columns)};
+      (is_dense ? variant.kernel_name : "expert_matmul") + (":" + variant.name());
   stream.launch(name.c_str(), variant.kernel, {grid, variant.threads, variant.shared_bytes}, params);
+  if (params.splits.sums) {
+    const int runs = ceil_div(params.weights.columns, 2 * kAddingThreads);
+    stream.launch("add_splits", add_splits, {{params.rows, runs}, kAddingThreads}, params);
+  }
 }
 
 }  // namespace longtail::quant

@@ -14,6 +14,9 @@ namespace longtail::quant {
 // What a block multiplies in one iteration of its main loop.
 struct BlockTile {
   int rows, columns, inner;
+  // As in TileSizes. They tell a check which shapes reach all of the code.
+  int min_split_inner = 0;
+  int fewer_rows[kMaxFewerRows] = {};
 };
 
 // Every function here throws std::runtime_error for a name that it does not know.
@@ -29,8 +32,13 @@ std::string default_variant_name(const MatmulParams& params, const arch::Stream&
 // `weights` are packed, and `output` is [column][inner].
 void launch_dequantize(Half* output, const Weights& weights, const arch::Stream& stream);
 
-// With no name, the shape decides the variant. Sets params.routing's sorted_routes
-// and tiles itself.
+// Sorts routes by expert into `sorted`, which has sorted_words() elements.
+int64_t sorted_words(int routes, int experts);
+void launch_sort(int32_t* sorted, const int32_t* expert_ids, int routes, int experts,
+                 const arch::Stream& stream);
+
+// With no name, the shape decides the variant. Sets routing.tiles, rows_per_tile and
+// splits in `params` itself.
 void launch_matmul(MatmulParams params, const std::optional<std::string>& variant_name,
                    const ScratchAllocator& allocate, const arch::Stream& stream);
 

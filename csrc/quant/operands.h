@@ -11,9 +11,7 @@ template <class Tile>
 class InputMover {
   static constexpr int kRowsPerPass = Tile::kThreads / Tile::kChunksPerStage;
   static constexpr int kPasses = ceil_div(Tile::kRows, kRowsPerPass);
-  static constexpr bool kHasSpareThreads = Tile::kRows < kRowsPerPass;
   static_assert(Tile::kThreads % Tile::kChunksPerStage == 0);
-  static_assert(kHasSpareThreads || Tile::kRows % kRowsPerPass == 0);
 
  public:
   LT_DEVICE InputMover(const MatmulParams& params, const BlockRows& rows, unsigned thread)
@@ -22,31 +20,34 @@ class InputMover {
         chunk_(thread % Tile::kChunksPerStage) {
     LT_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      sources_[pass] = is_spare() ? -1 : rows.input_row(first_row_ + pass * kRowsPerPass);
+      sources_[pass] = is_spare(pass) ? -1 : rows.input_row(first_row_ + pass * kRowsPerPass);
     }
   }
 
-  // Whatever lies past the last row or the inner dimension is zero.
-  LT_DEVICE void fetch(int first_step) {
+  // Whatever lies past the last row, or from `inner_end` on, is zero.
+  LT_DEVICE void fetch(int first_step, int inner_end) {
     const int offset = first_step * kStepSize + chunk_ * kHalvesPerChunk;
     LT_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const Half* source = params_.input + offset + int64_t(sources_[pass]) * params_.input_stride;
       staged_[pass] = arch::load_global(reinterpret_cast<const Half8*>(source),
-                                        sources_[pass] >= 0 && offset < params_.weights.inner);
+                                        sources_[pass] >= 0 && offset < inner_end);
     }
   }
 
   LT_DEVICE void store(typename Tile::InputTile& tile) const {
-    if (is_spare()) return;
     LT_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
+      if (is_spare(pass)) return;
       arch::store_shared(&tile[first_row_ + pass * kRowsPerPass][chunk_], staged_[pass]);
     }
   }
 
  private:
-  LT_DEVICE bool is_spare() const { return kHasSpareThreads && first_row_ >= Tile::kRows; }
+  LT_DEVICE bool is_spare(int pass) const {
+    const int rows_left = Tile::kRows - pass * kRowsPerPass;
+    return rows_left < kRowsPerPass && first_row_ >= rows_left;
+  }
 
   const MatmulParams& params_;
   const int first_row_, chunk_;
@@ -76,9 +77,11 @@ class ColumnReader {
   ColumnReader() = default;
   LT_DEVICE ColumnReader(const Weights& weights, int expert, int panel, int column) {
     if constexpr (Format::kIsPacked) {
-      const int64_t index = int64_t(expert) * weights.panels() + panel;
+      // The op has checked that the scales, and so the panels, count in 32 bits.
+      const unsigned index = expert * weights.panels() + panel;
       exists_ = panel < weights.panels();
-      data_ = weights.data + index * weights.steps() * Format::kPieces * kPanelColumns + column;
+      data_ = weights.data + uint64_t(index) * (weights.steps() * Format::kPieces * kPanelColumns) +
+              column;
       first_group_ = index * weights.groups * kPanelColumns + column;
     } else {
       const int64_t index = int64_t(expert) * weights.columns + panel * kPanelColumns + column;
@@ -87,7 +90,7 @@ class ColumnReader {
     }
   }
 
-  LT_DEVICE PackedColumn<Tile> fetch(const Weights& weights, int first_step) const {
+  LT_DEVICE PackedColumn<Tile> fetch(const Weights& weights, int first_step, int inner_end) const {
     constexpr int kPieceStride = Format::kIsPacked ? kPanelColumns : 1;
     const Half8* first_piece = data_ + first_step * Format::kPieces * kPieceStride;
     PackedColumn<Tile> column{};
@@ -95,7 +98,7 @@ class ColumnReader {
     for (int ahead = 0; ahead < Tile::kStepsPerTeam; ++ahead) {
       const int step = first_step + ahead;
       const auto exists = [&](int chunk) {
-        return exists_ && step * kStepSize + chunk * kHalvesPerChunk < weights.inner;
+        return exists_ && step * kStepSize + chunk * kHalvesPerChunk < inner_end;
       };
       LT_UNROLL
       for (int piece = 0; piece < Format::kPieces; ++piece) {
@@ -104,7 +107,7 @@ class ColumnReader {
                               exists(Format::kIsPacked ? 0 : piece));
       }
       if constexpr (Format::kIsPacked) {
-        const int64_t group = first_group_ + (step >> weights.group_shift) * kPanelColumns;
+        const unsigned group = first_group_ + (step >> weights.group_shift) * kPanelColumns;
         const bool is_new = exists(0) && (ahead == 0 || begins_group(weights, step));
         column.scales[ahead] = arch::load_global(weights.scales + group, is_new);
         if constexpr (Format::kSymmetricZero != 0) {
@@ -118,7 +121,7 @@ class ColumnReader {
  private:
   bool exists_;
   const Half8* data_;
-  int64_t first_group_;
+  unsigned first_group_;
 };
 
 // Calls multiply(chunk within the stage, that chunk of each of the lane's columns as fp16).

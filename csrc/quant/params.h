@@ -21,6 +21,9 @@ constexpr int kStepSize = 32;
 // The most rows that the few-row kernel takes.
 constexpr int kMaxFewRows = 16;
 
+// The most sizes of tile, besides its own, that a kernel has code for.
+constexpr int kMaxFewerRows = 4;
+
 // A switch on the format has no default, so that a new format cannot be left out.
 #pragma GCC diagnostic error "-Wswitch"
 enum class Format { kInt4, kInt8, kFp8, kFp16 };
@@ -39,7 +42,7 @@ struct Weights {
   LT_ANYWHERE int panels() const { return ceil_div(columns, kPanelColumns); }
 };
 
-// One block's rows, which all go to one expert.
+// One block's rows, which all go to one expert, or all to none.
 struct RouteTile {
   int32_t expert, first, rows;
 };
@@ -51,8 +54,15 @@ struct Routing {
   int experts, tokens;
   int routes_per_input_row;
   // Both null when each route is a tile of its own.
-  int32_t* sorted_routes;  // [routes], by expert
-  RouteTile* tiles;
+  const int32_t* sorted_routes;  // [routes], by expert
+  const RouteTile* tiles;
+};
+
+// A dense layer's inner dimension, divided among blocks so that they fill the card.
+struct Splits {
+  int count;
+  int steps;     // of each
+  Float2* sums;  // [split][row][pair of columns]; null with one split
 };
 
 struct MatmulParams {
@@ -63,6 +73,8 @@ struct MatmulParams {
   Weights weights;
   const Half* bias;  // [expert][column], or null
   Routing routing;
+  int rows_per_tile;  // of a dense layer
+  Splits splits;
 };
 
 }  // namespace longtail::quant

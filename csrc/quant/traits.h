@@ -5,6 +5,9 @@
 
 namespace longtail::quant {
 
+// The sums leave a block this many rows at a time.
+constexpr int kMaxBandRows = 8;
+
 // A team is `team_lanes` lanes on neighbouring columns: on Volta, a warp.
 struct TileSizes {
   int rows;
@@ -14,26 +17,38 @@ struct TileSizes {
   int teams_along = 1;      // one behind another along the inner dimension
   int steps_per_team = 1;   // in one stage
   int resident_blocks = 1;  // on a multiprocessor, which limits the registers
+  // Rising, up to the first zero. A block with no more rows than one of these runs code
+  // compiled for that many: branches round empty rows would part loads from products.
+  int fewer_rows[kMaxFewerRows] = {};
+  // If set, blocks may divide the inner dimension, into splits this long on average. It
+  // keeps all that 32 rows load, the splits' sums included, under 2.4 times the weights.
+  int min_split_inner = 0;
 };
 
 // `Shape` has kSizes. It is a type, so that its name is part of the kernel's in a profile.
-template <class WeightFormat, class Shape>
+template <class WeightFormat, class Shape, int rows = Shape::kSizes.rows>
 struct Tiling {
   using Format = WeightFormat;
-  static constexpr int kRows = Shape::kSizes.rows;
+  static constexpr int kRows = rows;
   static constexpr int kTeamLanes = Shape::kSizes.team_lanes;
   static constexpr int kColumnsPerLane = Shape::kSizes.columns_per_lane;
   static constexpr int kTeamsAcross = Shape::kSizes.teams_across;
   static constexpr int kTeamsAlong = Shape::kSizes.teams_along;
   static constexpr int kStepsPerTeam = Shape::kSizes.steps_per_team;
   static constexpr int kResidentBlocks = Shape::kSizes.resident_blocks;
+  static constexpr bool kSplits = Shape::kSizes.min_split_inner > 0;
+
+  // Zero past the last.
+  template <int index>
+  static constexpr int kFewerRows = index < kMaxFewerRows ? Shape::kSizes.fewer_rows[index] : 0;
+  template <int fewer>
+  using WithRows = Tiling<Format, Shape, fewer>;
 
   static constexpr int kThreads = kTeamsAcross * kTeamsAlong * kTeamLanes;
   static constexpr int kColumns = kTeamsAcross * kColumnsPerLane * kTeamLanes;
   static constexpr int kStepsPerStage = kTeamsAlong * kStepsPerTeam;
   static constexpr int kChunksPerStage = kStepsPerStage * kChunksPerStep;
-  // The sums leave the block this many rows at a time.
-  static constexpr int kRowsPerBand = min_of(kRows, 8), kBands = kRows / kRowsPerBand;
+  static constexpr int kRowsPerBand = min_of(kRows, kMaxBandRows), kBands = kRows / kRowsPerBand;
 
   // The spare elements put the rows that are accessed together in different banks.
   using InputTile = Half8[kRows][kChunksPerStage + 1];

@@ -20,11 +20,28 @@ struct Variant {
   // Distinct within a library, such as "int4_rows8".
   std::string name() const { return std::string(format_name) + "_" + tiling_name; }
 
+  // Before any split. Experts' tiles are an estimate: only the device knows the routes.
   int64_t blocks(const MatmulParams& params) const {
-    return int64_t(ceil_div(params.rows, tile.rows)) *
+    const int busy_experts = min_of(params.rows, params.routing.experts);
+    return int64_t(max_of(ceil_div(params.rows, tile.rows), busy_experts)) *
            ceil_div(params.weights.columns, tile.columns);
   }
+
+  SplitPlan split_plan(const MatmulParams& params, int multiprocessors) const {
+    const int stages = ceil_div(params.weights.inner, tile.inner);
+    const int most_splits = tile.min_split_inner ? params.weights.inner / tile.min_split_inner : 1;
+    return plan_splits(blocks(params), stages, most_splits, multiprocessors);
+  }
 };
+
+// A matrix that fills less of the card with wide blocks is better off with narrow ones,
+// though each of those reads all the inputs.
+constexpr int kNarrowPercent = 50;
+
+// Whether half of a `narrow` block's warps, which divide the inner dimension, would be idle.
+inline bool are_short_experts(const MatmulParams& params, const Variant& narrow) {
+  return params.routing.experts > 0 && 2 * params.weights.inner <= narrow.tile.inner;
+}
 
 template <class Format, template <class> class Shape, class Tile = Tiling<Format, Shape<Format>>>
 constexpr Variant kTiled{
@@ -34,7 +51,10 @@ constexpr Variant kTiled{
     .kernel = weight_only_matmul<Tile>,
     .tile = {.rows = Tile::kRows,
              .columns = Tile::kColumns,
-             .inner = Tile::kStepsPerStage * kStepSize},
+             .inner = Tile::kStepsPerStage * kStepSize,
+             .min_split_inner = Shape<Format>::kSizes.min_split_inner,
+             .fewer_rows = {Tile::template kFewerRows<0>, Tile::template kFewerRows<1>,
+                            Tile::template kFewerRows<2>, Tile::template kFewerRows<3>}},
     .threads = Tile::kThreads,
     .shared_bytes = sizeof(typename Tile::SharedMemory),
 };

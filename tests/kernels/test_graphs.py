@@ -8,6 +8,7 @@ import torch
 from tests.kernels.checks import assert_accurate
 from tests.support.parameters import tiered
 from tools.kernels.executor import Executor
+from vllm.longtail.kernels.routes import Routes
 from vllm.longtail.kernels.testing.attention import Batch, Shape
 from vllm.longtail.kernels.testing.gated_delta import DeltaBatch, DeltaShape
 from vllm.longtail.kernels.testing.matmul import UNTOUCHED, Weights
@@ -115,9 +116,12 @@ def test_replay_with_new_routes(device, capture, tokens):
     dense = Weights("int8", (64, 64), device=device)
     x = weights.normal(tokens, 64)
     ids = torch.zeros(tokens, 2, dtype=torch.int32, device=device)
+    sorts = []  # a recording on the executor has no memory pool to keep them
 
     def step(routed, output):
-        torch.ops.longtail.expert_matmul(routed, x, *weights.arguments, ids)
+        sorts.append(Routes(ids, 8).sorted)
+        routing = ids, None, None, sorts[-1]
+        torch.ops.longtail.expert_matmul(routed, x, *weights.arguments, *routing)
         torch.ops.longtail.weight_only_matmul(output, routed, *dense.arguments)
 
     replayed, direct = x.new_zeros(2, 2, 2 * tokens, 64)

@@ -46,15 +46,24 @@ def test_every_variant(device, name):
     for variant in matmul_variants(QUANTIZATIONS[name].format).values():
         shape = variant.columns + 8, 2 * variant.inner + 40
         weights = Weights(name, shape, 64, device)
-        check_dense(weights, variant.rows + 1, with_bias=True, variant=variant.name)
+        rows = max(2, 2 * variant.rows - 1)
+        check_dense(weights, rows, with_bias=True, variant=variant.name)
 
 
 @pytest.mark.parametrize("name", tiered(QUANTIZATIONS, ["int4 with zeros", "fp16"]))
 def test_every_variant_with_experts(device, name):
     for variant in matmul_variants(QUANTIZATIONS[name].format).values():
         weights = Weights(name, (3, 40, 192), 64, device)
-        ids = random_routes(2 * variant.rows, 2, 3)
+        ids = random_routes(2 * variant.rows + 2, 2, 4)  # the last expert is absent
         check_experts(weights, ids, second_layer=True, variant=variant.name)
+
+
+def test_every_variant_with_fewer_rows(device):
+    for variant in matmul_variants("int4").values():
+        weights = Weights("int4 with zeros", (40, variant.inner + 40), 64, device)
+        for rows in variant.fewer_rows:
+            check_dense(weights, rows, variant=variant.name)
+            check_dense(weights, rows + 1, variant=variant.name)
 
 
 def test_variants_have_distinct_names(device):
@@ -66,16 +75,15 @@ def test_variants_have_distinct_names(device):
 @pytest.mark.parametrize("format", FORMATS)
 def test_shapes_choose_just_the_variants_that_are_listed(executor, format):
     """So whatever checks the list has checked all that an engine can launch."""
-    weights, chosen = Weights(format, (4096, 32)), set()
-    for rows in (*range(1, 66), 4096):
-        product = DenseProduct(weights, rows)
-        executor.reset()
-        with executor.recording():
-            product.run(torch.empty(product.output_shape, dtype=torch.half))
-        chosen |= set(
-            map(executor.last_variant, ("weight_only_matmul", "few_row_matmul"))
-        )
-    assert chosen - {""} == matmul_variants(format).keys()
+    default, peer = torch.ops.longtail.default_matmul_variant, torch.empty(0)
+    chosen = {
+        default(peer, format, rows, columns, inner, *routing)
+        for rows in (*range(1, 66), 4096)
+        for columns in (256, 5120)
+        for inner in (128, 1536, 5120)
+        for routing in ((), (4, 2), (256, 8))
+    }
+    assert chosen == matmul_variants(format).keys()
 
 
 @pytest.mark.no_card
@@ -198,10 +206,12 @@ def test_every_token_chooses_one_expert(device, expert):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 60])
-def test_routes_to_absent_experts_are_left_alone(device, tokens):
+def test_routes_to_absent_experts_get_zeros(device, tokens):
     """As under expert parallelism, and in the padding of a CUDA graph."""
     ids = random_routes(tokens, 6, 9) - 2
-    check_experts(Weights("int4", (5, 32, 64), 32, device), ids)
+    weights = Weights("int4", (5, 32, 64), 32, device)
+    output = check_experts(weights, ids, second_layer=True)
+    assert not output[((ids < 0) | (ids >= 5)).flatten()].any()
 
 
 def test_expert_offsets_past_32_bits(device):

@@ -1,5 +1,7 @@
 """Upstream's expert layers on our kernel, whole and sharded."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -9,6 +11,8 @@ from tests.quant.layers import random_matrix as matrix
 from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
 from tests.support.parameters import tiered
 from vllm.config import ParallelConfig
+from vllm.longtail.kernels import matmul
+from vllm.longtail.quant import backends
 
 pytestmark = pytest.mark.slow
 
@@ -66,12 +70,15 @@ class Checkpoint:
         ]
         return torch.stack(rows)
 
-    def run(self, x, weights, routes, **options):
+    def load(self, top_k, **options):
         fields = self.recipe and self.recipe.config()
-        layer = build_experts(fields, EXPERTS, routes.size(1), HIDDEN, WIDTH, **options)
+        layer = build_experts(fields, EXPERTS, top_k, HIDDEN, WIDTH, **options)
         assert list(layer.load_weights(self.tensors.items()))
-        method = finish(layer).quant_method
-        return method.apply(layer, x, weights, routes, None, None).float()
+        return finish(layer)
+
+    def run(self, x, weights, routes, **options):
+        layer = self.load(routes.size(1), **options)
+        return layer.quant_method.apply(layer, x, weights, routes, None, None).float()
 
 
 def assert_shards_add_up(checkpoint, ranks, parallel=None, **options):
@@ -102,6 +109,33 @@ def test_expert_parallel_ranks_add_up(name):
 )
 def test_biases_are_added_once(name, declared):
     assert_shards_add_up(Checkpoint(RECIPES[name], has_bias=True), 2, has_bias=declared)
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+def test_a_layer_sorts_once_and_has_no_zeroing_pass(monkeypatch, dtype):
+    monkeypatch.setattr(backends, "scaled_dtypes", lambda: (torch.bfloat16,))
+    checkpoint = Checkpoint(AWQ(128))
+    x, weights = torch.randn(len(ROUTES), HIDDEN).to(dtype), torch.rand(ROUTES.shape)
+    with as_rank(dtype=dtype):
+        layer = checkpoint.load(ROUTES.size(1))
+        with torch.profiler.profile() as profile:
+            found = layer.quant_method.apply(layer, x, weights, ROUTES, None, None)
+    calls = Counter(event.name for event in profile.events())
+    assert (calls["longtail::sort_routes"], calls["longtail::expert_matmul"]) == (1, 2)
+    assert calls["aten::zero_"] == 0
+    assert_close(found[:-1], checkpoint.mixture(x, weights), 0.03)
+    assert not found[-1].any()
+
+
+@pytest.mark.parametrize(
+    "variants", [("int4_rows64_wide", "int4_rows8"), ("int4_torch", "int4_rows16")]
+)
+def test_the_products_may_take_different_variants(monkeypatch, variants):
+    up, down = variants
+    monkeypatch.setattr(
+        matmul, "choose", lambda shape, *_: up if shape.inner == HIDDEN else down
+    )
+    assert_shards_add_up(Checkpoint(AWQ(128)), 1)
 
 
 def test_a_route_weight_on_the_input_is_not_applied_again():

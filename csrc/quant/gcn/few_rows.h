@@ -31,14 +31,19 @@ struct FewRowTiling {
 template <class Tile>
 LT_KERNEL(Tile::kThreads)
 void few_row_matmul(const MatmulParams params) {
+  static_assert(kHasTable<Tile::kRows>);
   constexpr int kColumns = Tile::kColumnsPerWarp;
-  const BlockRows rows(params, arch::block_index().x, Tile::kRows);
+  const BlockRows rows(params, arch::block_index().x);
+  if (rows.count() <= 0) return;
+  if (!rows.has_weights()) {
+    return write_zeros<Tile>(params, rows, arch::block_index().y * Tile::kColumns);
+  }
   const Weights& weights = params.weights;
   const unsigned thread = arch::thread_index();
   const int lane = thread % arch::kWarpSize;
   const int first_column =
       arch::block_index().y * Tile::kColumns + thread / arch::kWarpSize * kColumns;
-  if (rows.is_empty() || first_column >= weights.columns) return;
+  if (first_column >= weights.columns) return;
 
   const int chunks = weights.inner / kHalvesPerChunk;
   const Half8* first_weight =

@@ -45,6 +45,28 @@ struct Rows8 : Narrow<Format, 8> {
   static constexpr const char* kName = "rows8";
 };
 
+// For a short inner dimension: a wave takes one step of it, for four panels.
+template <int rows>
+struct Wide {
+  static constexpr TileSizes kSizes{
+      .rows = rows,
+      .team_lanes = kTeamLanes,
+      .columns_per_lane = 2,
+      .teams_across = 4,
+      .teams_along = 4,
+  };
+};
+
+template <class Format>
+struct Rows1Wide : Wide<1> {
+  static constexpr const char* kName = "rows1_wide";
+};
+
+template <class Format>
+struct Rows4Wide : Wide<4> {
+  static constexpr const char* kName = "rows4_wide";
+};
+
 template <class Format>
 struct Rows16 {
   static constexpr const char* kName = "rows16";
@@ -54,6 +76,7 @@ struct Rows16 {
       .columns_per_lane = 2,
       .teams_across = 2,
       .teams_along = 8,
+      .fewer_rows = {kIsInt4<Format> ? 8 : 0},
   };
 };
 
@@ -67,6 +90,8 @@ struct Rows32 {
       .columns_per_lane = Format::kPieces == 1 ? 3 : 2,
       .teams_across = 4,
       .teams_along = 4,
+      .fewer_rows = {kIsInt4<Format> ? 8 : 0, 16, 24},
+      .min_split_inner = kIsInt4<Format> ? 512 : 0,
   };
 };
 
@@ -105,8 +130,9 @@ constexpr Variant kFewRows{
 template <class Format>
 std::vector<Variant> all_variants() {
   if constexpr (Format::kIsPacked) {
-    return {kTiled<Format, Rows1>, kTiled<Format, Rows2>,  kTiled<Format, Rows4>,
-            kTiled<Format, Rows8>, kTiled<Format, Rows16>, kTiled<Format, Rows32>};
+    return {kTiled<Format, Rows1>,  kTiled<Format, Rows1Wide>, kTiled<Format, Rows2>,
+            kTiled<Format, Rows4>,  kTiled<Format, Rows4Wide>, kTiled<Format, Rows8>,
+            kTiled<Format, Rows16>, kTiled<Format, Rows32>};
   } else {
     return {kFewRows<FewRows1>,  kFewRows<FewRows4>,     kFewRows<FewRows8>,
             kFewRows<FewRows16>, kTiled<Format, Rows16>, kTiled<Format, Rows32>};
@@ -116,7 +142,13 @@ std::vector<Variant> all_variants() {
 // `rows` counts those that meet one matrix.
 template <class Format>
 Variant default_variant(const MatmulParams& params, int rows, int multiprocessors) {
+  const Variant wide = kTiled<Format, Rows32>;
   if constexpr (Format::kIsPacked) {
+    if (are_short_experts(params, kTiled<Format, Rows8>)) {
+      if (rows <= 1) return kTiled<Format, Rows1Wide>;
+      if (rows <= 8) return kTiled<Format, Rows4Wide>;
+      if (kIsInt4<Format>) return wide;
+    }
     if (rows <= 1) return kTiled<Format, Rows1>;
     if (rows <= 2) return kTiled<Format, Rows2>;
     if (rows <= 4) return kTiled<Format, Rows4>;
@@ -127,8 +159,11 @@ Variant default_variant(const MatmulParams& params, int rows, int multiprocessor
     if (rows <= 8) return kFewRows<FewRows8>;
     if (rows <= kMaxFewRows) return kFewRows<FewRows16>;
   }
-  const Variant wide = kTiled<Format, Rows32>;
-  return rows > 16 && wide.blocks(params) >= 2 * multiprocessors ? wide : kTiled<Format, Rows16>;
+  const bool wide_fills =
+      kIsInt4<Format> && params.routing.experts == 0
+          ? wide.split_plan(params, multiprocessors).fill_percent >= kNarrowPercent
+          : wide.blocks(params) >= 2 * multiprocessors;
+  return rows > 16 && wide_fills ? wide : kTiled<Format, Rows16>;
 }
 
 }  // namespace longtail::quant

@@ -21,6 +21,19 @@ struct Rows8 {
   };
 };
 
+// For a short inner dimension: each warp takes all of it, for a panel of its own.
+template <class Format>
+struct Rows8Wide {
+  static constexpr const char* kName = "rows8_wide";
+  static constexpr TileSizes kSizes{
+      .rows = 8,
+      .team_lanes = mma884::kLanes,
+      .teams_across = 4,
+      .steps_per_team = 4 / Format::kPieces,
+      .resident_blocks = 4,
+  };
+};
+
 template <class Format>
 struct Rows16 {
   static constexpr const char* kName = "rows16";
@@ -41,6 +54,7 @@ struct Rows32 {
       .team_lanes = mma884::kLanes,
       .teams_along = 8,
       .steps_per_team = max_of(1, 2 / Format::kPieces),
+      .fewer_rows = {kIsInt4<Format> ? 24 : 0},
   };
 };
 
@@ -59,6 +73,7 @@ struct Rows64Wide {
       .teams_across = 4,
       .steps_per_team = 2,
       .resident_blocks = 2,
+      .fewer_rows = {kIsInt4<Format> ? 16 : 0, 32},  // for an expert's last tile
   };
 };
 
@@ -74,19 +89,79 @@ struct Rows64Deep {
   };
 };
 
+// Each input that a block loads meets 128 columns, so that the L2 cache keeps up.
+// Such blocks are too few to fill the card unless they split the inner dimension.
+template <class Format>
+struct Rows48Split {
+  static constexpr const char* kName = "rows48_split";
+  static constexpr TileSizes kSizes{
+      .rows = 48,  // all that the registers hold
+      .team_lanes = mma884::kLanes,
+      .columns_per_lane = 2,
+      .teams_across = 2,
+      .teams_along = 4,
+      .steps_per_team = 2,
+      .fewer_rows = {16, 24, 32, 40},
+      .min_split_inner = 1024,
+  };
+};
+
+// Twice as wide: half the loads of inputs, but twice the splits.
+template <class Format>
+struct Rows56Split {
+  static constexpr const char* kName = "rows56_split";
+  static constexpr TileSizes kSizes{
+      .rows = 56,  // all that the registers hold
+      .team_lanes = mma884::kLanes,
+      .columns_per_lane = 2,
+      .teams_across = 4,
+      .teams_along = 2,
+      .steps_per_team = 2,
+      .fewer_rows = {24, 32, 40, 48},
+      .min_split_inner = 320,
+  };
+};
+
 template <class Format>
 std::vector<Variant> all_variants() {
-  return {kTiled<Format, Rows8>, kTiled<Format, Rows16>, kTiled<Format, Rows32>,
-          kTiled<Format, Rows64Wide>, kTiled<Format, Rows64Deep>};
+  std::vector<Variant> variants{kTiled<Format, Rows8>,      kTiled<Format, Rows8Wide>,
+                                kTiled<Format, Rows16>,     kTiled<Format, Rows32>,
+                                kTiled<Format, Rows64Wide>, kTiled<Format, Rows64Deep>};
+  if constexpr (kIsInt4<Format>) {
+    variants.insert(variants.end(), {kTiled<Format, Rows48Split>, kTiled<Format, Rows56Split>});
+  }
+  return variants;
+}
+
+// For a dense layer of over 16 rows: the first of these that fills the card, or else the fullest.
+inline Variant default_dense_int4(const MatmulParams& params, int multiprocessors) {
+  const auto fill = [&](const Variant& variant) {
+    return min_of(kFullPercent, variant.split_plan(params, multiprocessors).fill_percent);
+  };
+  const Variant wide = kTiled<Int4, Rows64Wide>;
+  const int needed = ceil_div(params.rows, kMaxBandRows) * kMaxBandRows;
+  const int padding = ceil_div(params.rows, wide.tile.rows) * wide.tile.rows - needed;
+  const bool has_pairs = wide.blocks(params) >= 2 * multiprocessors;  // two blocks fit on each
+  if (has_pairs && fill(wide) == kFullPercent && padding <= needed / 5) return wide;
+  const Variant first = kTiled<Int4, Rows48Split>, second = kTiled<Int4, Rows56Split>;
+  const Variant split = fill(first) >= fill(second) ? first : second;
+  return fill(split) >= kNarrowPercent ? split : kTiled<Int4, Rows32>;
 }
 
 // `rows` counts those that meet one matrix.
 template <class Format>
 Variant default_variant(const MatmulParams& params, int rows, int multiprocessors) {
+  const Variant wide = kTiled<Format, Rows64Wide>;
+  if (are_short_experts(params, kTiled<Format, Rows8>)) {
+    if (rows <= 8) return kTiled<Format, Rows8Wide>;
+    if (kIsInt4<Format> || rows > 32) return wide;
+  }
   if (rows <= 8) return kTiled<Format, Rows8>;
   if (rows <= 16) return kTiled<Format, Rows16>;
+  if (kIsInt4<Format> && params.routing.experts == 0) {
+    return default_dense_int4(params, multiprocessors);
+  }
   if (rows <= 32) return kTiled<Format, Rows32>;
-  const Variant wide = kTiled<Format, Rows64Wide>;
   return wide.blocks(params) >= 2 * multiprocessors ? wide : kTiled<Format, Rows64Deep>;
 }
 

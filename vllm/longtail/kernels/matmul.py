@@ -11,6 +11,7 @@ import torch
 
 from vllm.longtail.hardware.table import CHIPS
 from vllm.longtail.kernels import choices, twins
+from vllm.longtail.kernels.routes import Routes
 from vllm.longtail.kernels.variants import matmul_variants
 
 Tensor = torch.Tensor
@@ -164,8 +165,9 @@ def _nearest(shape: Shape, failed: str) -> str:
         if variant not in tilings:
             return torch.inf
         ratio = tilings[variant].rows / tilings[failed].rows
+        widths = tilings[variant].columns, tilings[failed].columns
         # A smaller tile reads the weights again, and a larger one only idles.
-        return ratio if ratio >= 1 else 1 / ratio**2
+        return (ratio if ratio >= 1 else 1 / ratio**2) * max(widths) / min(widths)
 
     return min(left, key=distance)
 
@@ -203,20 +205,27 @@ def experts(
     scales: Tensor | None,
     zeros: Tensor | None,
     group_size: int,
-    expert_ids: Tensor,
+    routes: Routes | Tensor,
     route_weights: Tensor | None = None,
     bias: Tensor | None = None,
     variant: str | None = None,
 ) -> None:
-    """As `expert_matmul`, with the twin among its variants."""
+    """As `expert_matmul`, with the twin among its variants.
+
+    Products that are given one `Routes` share its sort. Plain ids are sorted here.
+    """
+    if isinstance(routes, Tensor):
+        routes = Routes(routes, len(weight))
     if variant is None:
-        tokens, top_k = expert_ids.shape
+        tokens, top_k = routes.expert_ids.shape
         sizes = output.size(1), input.size(1)
         shape = Shape(format, *sizes, group_size, zeros is not None, len(weight), top_k)
         variant = choose(shape, tokens, input)
     arguments = output, input, format, weight, scales, zeros, group_size
-    routing = expert_ids, route_weights
+    routing = routes.expert_ids, route_weights, bias
     if variant in _tilings(format):
-        torch.ops.longtail.expert_matmul(*arguments, *routing, bias, variant=variant)
+        torch.ops.longtail.expert_matmul(
+            *arguments, *routing, routes.sorted, variant=variant
+        )
     else:
-        twins.experts(*arguments, *routing, bias)
+        twins.experts(*arguments, *routing)

@@ -75,7 +75,7 @@ def experts(
         products += bias.index_select(0, ids)
     if route_weights is not None:
         products = products * route_weights.view(-1, 1)
-    output.copy_(torch.where(exists[:, None], products, output))
+    output.copy_(torch.where(exists[:, None], products, 0))
 
 
 def _by_route(

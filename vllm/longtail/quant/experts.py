@@ -11,6 +11,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.longtail import kernels
 from vllm.longtail.kernels import matmul
+from vllm.longtail.kernels.routes import Routes
 from vllm.longtail.quant import backends, headroom
 from vllm.longtail.quant.shard import unsupported_size
 from vllm.model_executor.layers.fused_moe import modular_kernel
@@ -164,7 +165,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
         if expert_map is not None:
             # Upstream routes padding to expert -1.
             topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
-        ids = topk_ids.int().contiguous()
+        chosen = Routes(topk_ids.int().contiguous(), len(w1))
 
         up_matrix, down_matrix = self.matrices(w1, w2)
         gate_up = workspace2[: routes * width].view(routes, width)
@@ -172,18 +173,18 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
             gate_up,
             hidden_states.contiguous(),
             up_matrix.arguments,
-            *(ids, None, self.w1_bias, self.gains[0]),
+            *(chosen, None, self.w1_bias, self.gains[0]),
         )
         self.activation(activation, workspace13, gate_up)
 
-        # The kernel skips the routes to other ranks' experts, and those of padding.
-        down = workspace2[: routes * hidden].view(routes, hidden).zero_()
+        # Routes to other ranks' experts, and those of padding, get zeros.
+        down = workspace2[: routes * hidden].view(routes, hidden)
         route_weights = topk_weights.float().contiguous()
         _multiply(
             down,
             workspace13,
             down_matrix.arguments,
-            *(ids, None if apply_router_weight_on_input else route_weights),
+            *(chosen, None if apply_router_weight_on_input else route_weights),
             *(self.w2_bias, self.gains[1]),
         )
         torch.sum(down.view(tokens, top_k, hidden), dim=1, out=output)
@@ -193,20 +194,21 @@ def _multiply(
     output: torch.Tensor,
     rows: torch.Tensor,
     weights: tuple[Any, ...],
-    ids: torch.Tensor,
+    routes: Routes,
     route_weights: torch.Tensor | None,
     bias: torch.Tensor | None,
     gain: torch.Tensor | None,
 ) -> None:
     """Write a row for each route. `rows` has one for each token, or for each route."""
     if gain is None:
-        matmul.experts(output, rows, *weights, ids, route_weights, bias)
+        matmul.experts(output, rows, *weights, routes, route_weights, bias)
         return
     factors = headroom.row_factors(rows, gain)
-    halves = torch.zeros_like(output, dtype=torch.half)
-    matmul.experts(halves, (rows / factors).half(), *weights, ids, None, None)
+    halves = torch.empty_like(output, dtype=torch.half)
+    matmul.experts(halves, (rows / factors).half(), *weights, routes)
     products = (halves.unflatten(0, (len(rows), -1)) * factors[:, None]).flatten(0, 1)
     if bias is not None:
+        ids = routes.expert_ids
         products += bias[ids.flatten()] * (ids.view(-1, 1) >= 0)
     if route_weights is not None:
         products *= route_weights.view(-1, 1)

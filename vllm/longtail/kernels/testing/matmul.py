@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from vllm.longtail.kernels.packing import pack
+from vllm.longtail.kernels.routes import Routes
 from vllm.longtail.kernels.testing.seeded import Seeded
 
 Tensor = torch.Tensor
 
-# What an output holds before a call, and keeps in the rows of an absent expert.
+# What an output holds before a call.
 UNTOUCHED = 7.0
 
 
@@ -147,9 +148,16 @@ class ExpertProduct(DenseProduct):
         routing = self.expert_ids, self.route_weights
         return output, self.input, *self.weights.arguments, *routing, self.bias
 
+    def run(self, output: Tensor, **options: str | None) -> Tensor:
+        routes = Routes(self.expert_ids, self.weights.shape[0])
+        torch.ops.longtail.expert_matmul(
+            *self.arguments(output), routes.sorted, **options
+        )
+        return output
+
     def _multiply(self, rows: Tensor, values: Tensor) -> Tensor:
         rows = rows.repeat_interleave(self.expert_ids.numel() // len(rows), dim=0)
-        result = rows.new_full(self.output_shape, UNTOUCHED)
+        result = rows.new_zeros(self.output_shape)
         for expert, matrix in enumerate(values):
             routes = self.expert_ids.flatten() == expert
             result[routes] = rows[routes] @ matrix.T

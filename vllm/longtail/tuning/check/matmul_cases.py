@@ -60,10 +60,18 @@ def _dense_cases(
     down = _ROUNDS * multiprocessors // across if multiprocessors > 1 else 1
     inner = 2 * variant.inner + 40
     weights = Weights(richest, (across * variant.columns + 8, inner), group_size=32)
-    yield case(group, DenseProduct(weights, down * variant.rows + 1, with_bias=True))
+    yield case(
+        group, DenseProduct(weights, (down + 1) * variant.rows - 1, with_bias=True)
+    )
     # Part of one tile, with one scale for each column.
     weights = Weights(plainest, (40, variant.inner + 32))
     yield case(group, DenseProduct(weights, max(1, variant.rows - 11)))
+    for rows in variant.fewer_rows:
+        yield case(group, DenseProduct(weights, rows))
+    if variant.min_split_inner:
+        # So few blocks that they split the inner dimension, and add_splits runs.
+        weights = Weights(richest, (40, 2 * variant.min_split_inner + 40), 128)
+        yield case(group, DenseProduct(weights, variant.rows, with_bias=True))
     if matmul.is_few_row(variant.name):
         weights = Weights(format, (across * variant.columns + 3, inner))
         yield case("few-row matmul", DenseProduct(weights, variant.rows))
