@@ -8,7 +8,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import gcn_ceilings, matmul_counts, volta_ceilings
+from benchmarks import attention_splits, gcn_ceilings, matmul_counts, volta_ceilings
 from benchmarks.ceiling_plot import plot
 from benchmarks.ceiling_rows import report
 from tools.base.checkout import Checkout
@@ -31,13 +31,19 @@ def main() -> None:
             volta_ceilings.CARD: matmul_counts.all_tables(),
             gcn_ceilings.CARD: pool.submit(matmul_counts.all_tables).result(),
         }
+        splits_of = {
+            volta_ceilings.CARD: attention_splits.all_rows("volta"),
+            gcn_ceilings.CARD: pool.submit(attention_splits.all_rows, "gcn").result(),
+        }
     for card, rows in rows_of.items():
         print(f"\n## {card.name}: modelled upper bounds, not timings\n\n{report(rows)}")
+        print(f"\n{attention_splits.report(splits_of[card])}")
         print(f"\n{matmul_counts.report(counts_of[card])}")
     plot(rows_of, path)
     print(f"\nThe plot is in {path}.")
     tables = [
         *rows_of.values(),
+        *splits_of.values(),
         *(t for each in counts_of.values() for t in each.values()),
     ]
     raise SystemExit(any(row.misses for rows in tables for row in rows))

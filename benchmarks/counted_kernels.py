@@ -49,18 +49,22 @@ def attention_kernel(names: Sequence[str], kernel: str, variant: str) -> int:
     )[1]
 
 
+def load_on_executor(family: str) -> Executor:
+    if not kernels.is_loaded():
+        torch.ops.load_library(build.build_for_host(family=family))
+    kernels.load(family)  # fails if the process holds the other family
+    return Executor()
+
+
 class CountedKernels(ABC):
     def __init__(self, family: str) -> None:
-        if not kernels.is_loaded():
-            torch.ops.load_library(build.build_for_host(family=family))
-        kernels.load(family)  # fails if the process holds the other family
-        self._executor = Executor()
+        self._executor = load_on_executor(family)
 
-    def prefill(self, model: Model, cache_dtype: torch.dtype = torch.half) -> Estimate:
+    def prefill(self, model: Model, variant: str | None = None) -> Estimate:
         """Whole tiles with no mask: the steady state of a long prompt."""
         rows, keys = 256, 128
         shape = Shape(((rows, keys),), model.head_size, group=1, causal=False)
-        self._attend(Batch(replace(shape, cache_dtype=cache_dtype)))
+        self._attend(Batch(shape), variant=variant)
         flops = 4 * rows * keys * model.head_size
         return self._attention("prefill_attention", flops)
 
@@ -89,10 +93,12 @@ class CountedKernels(ABC):
             busy_blocks=traffic.busy_blocks,
         )
 
-    def _attend(self, batch: Batch, *watched: torch.Tensor) -> torch.Tensor:
+    def _attend(
+        self, batch: Batch, *watched: torch.Tensor, variant: str | None = None
+    ) -> torch.Tensor:
         self._executor.reset(count_traffic=True)
         self._executor.watch(*watched)
-        return batch.attend(batch.query.new_empty(batch.query.shape))
+        return batch.attend(batch.query.new_empty(batch.query.shape), variant=variant)
 
     def _multiply(self, product: DenseProduct, variant: str | None = None) -> None:
         self._executor.reset(count_traffic=True)

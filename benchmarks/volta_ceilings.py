@@ -1,6 +1,7 @@
 """Modelled V100 ceilings of our kernels, beside upstream's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -18,15 +19,27 @@ _BANDWIDTH_TARGET = 900
 
 def prefill_rows(ours: VoltaKernels, v100: MockedMachine) -> Iterator[Row]:
     for model in (*shapes.MODELS, shapes.MINERU_VISION):
-        yield Row(
+        row = Row(
             "Prefill attention",
             model.attention_kind(),
             f"{model.name}, head {model.head_size}",
             "TFLOP/s",
-            90 if model.head_size in (128, 256) else 70,
+            110 if model.head_size in (128, 256) else 70,
             ours.prefill(model),
             upstream_kernels.triton_attention(v100, model, is_prefill=True),
         )
+        yield row
+        _, *others = torch.ops.longtail.attention_variants(
+            model.head_size, False, False
+        )
+        for variant in others:
+            yield replace(
+                row,
+                kind=f"{row.kind}, no overlap",
+                case=f"{model.name}, {variant}",
+                target=90,
+                ours=ours.prefill(model, variant),
+            )
 
 
 def decode_rows(ours: VoltaKernels, v100: MockedMachine) -> Iterator[Row]:

@@ -24,7 +24,7 @@ def prefill(ours, v100):
 
 
 def test_prefill_meets_its_targets_at_over_five_times_triton(prefill):
-    assert [row.misses for row in prefill] == [[]] * 5
+    assert [row.misses for row in prefill] == [[]] * 8
     assert all(row.ours.rate > 5 * row.upstream.rate for row in prefill)
 
 
@@ -45,7 +45,7 @@ def test_a_miss_is_reported(prefill):
 
 
 def test_the_plot_has_each_kinds_lowest_ceiling(ours, prefill, tmp_path):
-    rows = [*prefill, *volta_ceilings.matmul_rows(ours, few=True)]
+    rows = [prefill[0], *volta_ceilings.matmul_rows(ours, few=True)]
     rows.append(replace(prefill[0], ours=replace(prefill[0].ours, rate=47e12)))
     for name in ("first.svg", "second.svg"):
         plot({volta_ceilings.CARD: rows}, tmp_path / name)

@@ -89,18 +89,42 @@ def test_which_sequences_split(executor, lengths, split_tokens):
     assert merged == split_tokens * output[0].nbytes
 
 
+def record(executor, lengths, kv_heads):
+    """The 27B's launches. They are not run, so the tensors need no values."""
+    tokens, keys = zip(*lengths, strict=True)
+    query = torch.empty(sum(tokens), 6 * kv_heads, 256, dtype=torch.half)
+    cache = torch.empty(1, kv_heads, 16, 512, dtype=torch.half)
+    table = torch.zeros(len(tokens), 8192, dtype=torch.int32)
+    starts, keys = torch.tensor([0, *tokens]).cumsum(0).int(), table.new_tensor(keys)
+    arguments = query, query, cache, table, starts, keys
+    with executor.recording(), torch.profiler.profile(profile_memory=True) as profile:
+        torch.ops.longtail.paged_attention(*arguments, max(tokens), 1.0, True)
+    scratch = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+    return arguments, scratch
+
+
 @pytest.mark.no_card
 @pytest.mark.parametrize("tokens", [(16,), (100,) * 9, (8192, 5, 1), (1,) * 256])
 def test_scratch_is_at_most_32_mib(executor, tokens):
-    """The launches are recorded and not run, so the tensors need no values."""
-    query = torch.empty(sum(tokens), 24, 256, dtype=torch.half)
-    cache = torch.empty(1, 4, 16, 512, dtype=torch.half)
-    table = torch.zeros(len(tokens), 8192, dtype=torch.int32)
-    starts = torch.tensor([0, *tokens]).cumsum(0).int()
-    keys = torch.full([len(tokens)], 131072, dtype=torch.int32)
-    with executor.recording(), torch.profiler.profile(profile_memory=True) as profile:
-        torch.ops.longtail.paged_attention(
-            query, query, cache, table, starts, keys, max(tokens), 1.0, True
-        )
-    sizes = [event.self_cpu_memory_usage for event in profile.events()]
-    assert 0 < sum(size for size in sizes if size > 0) <= 32 << 20
+    _, scratch = record(executor, [(each, 131072) for each in tokens], kv_heads=4)
+    assert 0 < scratch <= 32 << 20
+
+
+@pytest.mark.no_card
+@pytest.mark.only_on("volta")
+@pytest.mark.parametrize(
+    ("lengths", "blocks"),
+    [
+        pytest.param([(1, 9000)] * 7 + [(16, 8192)], 80, id="a turn among decodes"),
+        pytest.param([(5, 8192)] * 8, 80, id="eight verifications"),
+        pytest.param([(2048, 2048)], 96, id="a prompt stays whole"),
+        pytest.param([(2048, 65536)], 80 + 80, id="a chunk's last round splits"),
+        pytest.param([(5, 131072), (2048, 2048)], 78 + 96, id="drafts and a prompt"),
+    ],
+)
+def test_busy_blocks_of_a_batch(executor, lengths, blocks):
+    # The recording points into these tensors.
+    _arguments, _ = record(executor, lengths, kv_heads=1)
+    grid = range(executor.last_shape("prefill_attention").grid[0])
+    executor.count_block(0, 0)  # the plan
+    assert sum(executor.block_multiplies(1, block) for block in grid) == blocks
