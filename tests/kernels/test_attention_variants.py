@@ -59,7 +59,7 @@ def test_a_variant_that_does_not_fit_is_an_error(device, name):
 
 @pytest.mark.parametrize("kind", tiered(KINDS, KINDS[:1]))
 @pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, [128, 256]))
-def test_every_variant_of_attention(device, head_size, kind):
+def test_each_variant_is_accurate(device, head_size, kind):
     for batch in batches(head_size, *kind, device):
         for name in torch.ops.longtail.attention_variants(head_size, *kind):
             output = run_guarded(batch, partial(batch.attend, variant=name))
