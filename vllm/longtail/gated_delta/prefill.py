@@ -53,8 +53,8 @@ def chunk_gated_delta_rule(
         checkpoint_offsets,
         variant=gated_delta.choose(shape, tokens, sequences, multiprocessors),
     )
-    if checkpoint_state is not None and checkpoints is not checkpoint_state:
-        checkpoint_state.copy_(checkpoints)
+    if checkpoint_state is not None and checkpoints is not None:
+        checkpoint_state.copy_(checkpoints)  # does nothing if they are one tensor
     return output, final_state if output_final_state else None
 
 
