@@ -18,8 +18,8 @@ MUTATIONS = {
     "a split runs into the next": (
         "test_splits_add_up",
         "quant/kernel.h",
-        "(begin + params.splits.steps) * kStepSize",
-        "(begin + params.splits.steps + 1) * kStepSize",
+        "begin + params.splits.steps)",
+        "begin + params.splits.steps + 1)",
     ),
     "the last split is not added": (
         "test_splits_add_up",
