@@ -5,8 +5,10 @@ python -m benchmarks.ceilings [--plot FILE]
 
 import argparse
 import multiprocessing
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks import attention_splits, gcn_ceilings, matmul_counts, volta_ceilings
 from benchmarks.ceiling_plot import plot
@@ -41,7 +43,7 @@ def main() -> None:
         print(f"\n{matmul_counts.report(counts_of[card])}")
     plot(rows_of, path)
     print(f"\nThe plot is in {path}.")
-    tables = [
+    tables: list[Sequence[Any]] = [
         *rows_of.values(),
         *splits_of.values(),
         *(t for each in counts_of.values() for t in each.values()),

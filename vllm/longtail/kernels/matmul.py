@@ -5,7 +5,7 @@ quantized dense layers FORMAT_dequantize.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +15,8 @@ from vllm.longtail.kernels.routes import Routes
 from vllm.longtail.kernels.variants import matmul_variants
 
 Tensor = torch.Tensor
+# The format, weight, scales, zeros and group size.
+Arguments = tuple[str, Tensor, Tensor | None, Tensor | None, int]
 
 MOST_FEW_ROWS = 16
 _FEW_ROWS = "fp16_few_rows"
@@ -60,7 +62,7 @@ class Matrix(NamedTuple):
     has_input_per_route: bool = False
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> Arguments:
         """As the ops take them."""
         return self.format, self.weight, self.scales, self.zeros, self.group_size
 

@@ -193,7 +193,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
 def _multiply(
     output: torch.Tensor,
     rows: torch.Tensor,
-    weights: tuple[Any, ...],
+    weights: matmul.Arguments,
     routes: Routes,
     route_weights: torch.Tensor | None,
     bias: torch.Tensor | None,

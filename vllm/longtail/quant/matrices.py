@@ -21,14 +21,16 @@ def matrices_of(layer: Any) -> list[Matrix]:
     if isinstance(method, WeightOnlyLinearMethod):
         shard = method.kernel.shard
         packed = parameters.packed_weights(layer, shard)
-        tensors = packed.weight, packed.scales, packed.zeros
-        sizes = shard.outputs, shard.inputs
-        return [Matrix(*sizes, shard.scheme.kernel_format, *tensors, shard.group_size)]
+        format, tensors = shard.scheme.kernel_format, (packed.weight, packed.scales)
+        arguments = format, *tensors, packed.zeros, shard.group_size
+        return [Matrix(shard.outputs, shard.inputs, *arguments)]
     experts = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
     if isinstance(experts, GroupedExperts):
         is_quantized = isinstance(method, WeightOnlyMoEMethod)
         name = method.scheme.format.weight if is_quantized else "weight"  # type: ignore[union-attr]
-        weights = [getattr(layer, prefix + name, None) for prefix in ("w13_", "w2_")]
+        weights: list[Any] = [
+            getattr(layer, prefix + name, None) for prefix in ("w13_", "w2_")
+        ]
         # The module that runs the experts shows their method too, and has no weights.
         return [] if weights[0] is None else experts.matrices(*weights)
     weight = getattr(layer, "weight", None)

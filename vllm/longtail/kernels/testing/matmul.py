@@ -48,7 +48,7 @@ class Weights(Seeded):
         self.format, self.shape = kind.format, shape
         self.group_size = group_size or shape[-1]
         # The weight, scales and zeros, as the ops take them.
-        self.tensors: tuple[Any, ...]
+        self.tensors: tuple[Any, Any, Any]
         if kind.format == "fp16":
             self._codes, self._scales, self._zeros = self.normal(*shape), None, None
             self.tensors = self._codes, None, None
@@ -65,7 +65,7 @@ class Weights(Seeded):
         self.tensors = packed.weight, packed.scales, packed.zeros
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[str, Any, Any, Any, int]:
         return self.format, *self.tensors, self.group_size
 
     def dequantized(self) -> Tensor:

@@ -19,7 +19,7 @@ def trial(layers: Sequence[Matrix], tokens: int) -> Trial:
     """`layers` have one shape, and take turns."""
     first, shape = layers[0], layers[0].shape
     rows = tokens * max(1, shape.top_k)
-    stored = sum(t.nbytes for t in first.arguments if isinstance(t, Tensor))
+    stored: float = sum(t.nbytes for t in first.arguments if isinstance(t, Tensor))
     if shape.experts:  # the share of them that uniform routes reach
         stored *= 1 - (1 - min(1, shape.top_k / shape.experts)) ** tokens
     inputs = rows if first.has_input_per_route else tokens
