@@ -78,10 +78,12 @@ class PrefillLaunches {
                                               attention.tokens)) {
     params_.attention = attention;
     params_.tile_rows = kernel.rows;
-    const int round = params_.round_blocks = multiprocessors * (kResidentPrefillThreads / kernel.threads);
-    const int64_t max_splits = std::min<int64_t>(max_keys / prefill::kMinKeysPerSplit, kMaxSplitRounds * round);
-    const int64_t rounds =
-        std::min<int64_t>(ceil_div<int64_t>(int64_t(prefill::kEvenSplits) * tiles_, round), kMaxSplitRounds);
+    const int round = multiprocessors * (kResidentPrefillThreads / kernel.threads);
+    params_.round_blocks = round;
+    const int64_t max_splits =
+        std::min<int64_t>(max_keys / prefill::kMinKeysPerSplit, kMaxSplitRounds * round);
+    const int64_t rounds = std::min<int64_t>(
+        ceil_div<int64_t>(int64_t(prefill::kEvenSplits) * tiles_, round), kMaxSplitRounds);
     int64_t that_fit = (kMaxScratchBytes - table_bytes()) / (kernel.rows * partial_bytes(attention));
     if (that_fit > round) that_fit -= that_fit % round;
     if (std::min(max_splits, that_fit) < 2) return;
@@ -90,8 +92,9 @@ class PrefillLaunches {
     const int rows = attention.tokens * attention.heads();
     const int lanes = choose_slice_lanes(attention, rows, max_splits, multiprocessors);
     params_.partials.slice_lanes = lanes;
-    params_.merged_rows_per_turn = std::min(
-        rows, ceil_div(kMaxMergeBlocksPerMultiprocessor * multiprocessors, merge_slices(attention, lanes)));
+    const int merge_blocks = kMaxMergeBlocksPerMultiprocessor * multiprocessors;
+    params_.merged_rows_per_turn =
+        std::min(rows, ceil_div(merge_blocks, merge_slices(attention, lanes)));
   }
 
   int64_t scratch_bytes() const {
@@ -109,7 +112,8 @@ class PrefillLaunches {
     launch(kernel_.name, kernel_.function,
            {{tiles_ + params_.max_split_blocks}, kernel_.threads, kernel_.shared_bytes}, params_);
     if (may_split()) {
-      const Index3 grid{params_.merged_rows_per_turn, merge_slices(attention, params_.partials.slice_lanes)};
+      const Index3 grid{params_.merged_rows_per_turn,
+                        merge_slices(attention, params_.partials.slice_lanes)};
       launch("prefill_merge_splits", prefill::prefill_merge_splits, {grid, arch::kWarpSize}, params_);
     }
   }
@@ -132,7 +136,8 @@ class DecodeLaunches {
   DecodeLaunches(const AttentionParams& attention, int expected_tokens, int64_t max_keys,
                  int multiprocessors) {
     params_.attention = attention;
-    const int row_tiles = ceil_div(expected_tokens * attention.heads_per_kv_head, decode::kRowsPerBlock);
+    const int row_tiles =
+        ceil_div(expected_tokens * attention.heads_per_kv_head, decode::kRowsPerBlock);
     const int64_t blocks = int64_t(attention.sequences) * attention.kv_heads * row_tiles;
     const int64_t to_fill = ceil_div<int64_t>(multiprocessors * kDecodeBlocksPerMultiprocessor, blocks);
     const int min_keys =
@@ -147,15 +152,16 @@ class DecodeLaunches {
     params_.partials.slice_lanes = choose_slice_lanes(attention, rows, splits, multiprocessors);
   }
 
-  int64_t scratch_bytes() const { return may_split() ? partials() * partial_bytes(params_.attention) : 0; }
+  int64_t scratch_bytes() const {
+    return may_split() ? partials() * partial_bytes(params_.attention) : 0;
+  }
 
   void run(void* scratch, const Launcher& launch) {
     const AttentionParams& attention = params_.attention;
     const SplitPlan& plan = params_.plan;
     if (may_split()) place_partials(params_.partials, attention, scratch, partials());
-    launch("decode_attention", launch.variant.decode,
-           {{attention.sequences * plan.row_tiles, attention.kv_heads, plan.max_splits}, arch::kWarpSize},
-           params_);
+    const Index3 blocks{attention.sequences * plan.row_tiles, attention.kv_heads, plan.max_splits};
+    launch("decode_attention", launch.variant.decode, {blocks, arch::kWarpSize}, params_);
     if (may_split()) {
       const Index3 grid{attention.sequences * plan.tokens, attention.heads(),
                         merge_slices(attention, params_.partials.slice_lanes)};
@@ -168,7 +174,8 @@ class DecodeLaunches {
   int64_t partials() const { return partials_per_split() * params_.plan.max_splits; }
   int64_t partials_per_split() const {
     const AttentionParams& attention = params_.attention;
-    return decode::token_slots_before(attention, attention.sequences, attention.tokens) * attention.heads();
+    return decode::token_slots_before(attention, attention.sequences, attention.tokens) *
+           attention.heads();
   }
 
   DecodeParams params_{};
@@ -230,9 +237,12 @@ void launch_attention(AttentionParams params, LengthHints hints,
   if (has_prefill) {
     const auto& few_rows = variant.few_row_prefill;
     const bool has_few_rows = few_rows && longest * params.heads_per_kv_head <= few_rows->rows;
-    prefills.emplace(params, has_few_rows ? *few_rows : variant.prefill, hints.max_keys, multiprocessors);
+    prefills.emplace(params, has_few_rows ? *few_rows : variant.prefill, hints.max_keys,
+                     multiprocessors);
   }
-  if (has_decode) decodes.emplace(params, has_prefill ? 1 : int(longest), hints.max_keys, multiprocessors);
+  if (has_decode) {
+    decodes.emplace(params, has_prefill ? 1 : int(longest), hints.max_keys, multiprocessors);
+  }
 
   // Prefill is done with the scratch before decode starts.
   const int64_t bytes =

@@ -167,7 +167,7 @@ void varlen_attention(Tensor& output, const Tensor& query, const Tensor& key, co
   params.cache.page_size = kEndlessPage;
   set_kv_heads(params, query, key.size(1));
   set_scoring(params, query, scale, causal, window, soft_cap, alibi_slopes, sinks);
-  // Sequences short enough for the decode kernel have too few keys to split.
+  // With no more keys than query tokens, a sequence has too few to split.
   run(params, {max_query_len, 0}, query, variant);
 }
 

@@ -9,7 +9,9 @@ namespace longtail::attention::prefill {
 // Grid: (row of a split tile, slice of the dims). It loops, as only the device knows the rows.
 static LT_KERNEL(arch::kWarpSize) void prefill_merge_splits(const PrefillParams params) {
   const AttentionParams& attention = params.attention;
-  const auto rows_before = [&](int index) { return arch::load_global(&params.starts[index].split_row); };
+  const auto rows_before = [&](int index) {
+    return arch::load_global(&params.starts[index].split_row);
+  };
   const int rows = rows_before(attention.sequences);
   LT_NO_UNROLL
   for (int item = arch::block_index().x; item < rows; item += params.merged_rows_per_turn) {

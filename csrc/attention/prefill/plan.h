@@ -57,7 +57,9 @@ struct RunningSum {
     LT_UNROLL
     for (int mask = 1; mask < arch::kWarpSize; mask *= 2) {
       Number other = arch::shuffle_xor(uint32_t(value), mask);
-      if constexpr (sizeof(Number) == 8) other |= Number(arch::shuffle_xor(int(value >> 32), mask)) << 32;
+      if constexpr (sizeof(Number) == 8) {
+        other |= Number(arch::shuffle_xor(int(value >> 32), mask)) << 32;
+      }
       if (arch::thread_index() & mask) before += other;
       value += other;
     }
@@ -99,7 +101,9 @@ static LT_KERNEL(arch::kWarpSize) void prefill_plan_splits(const PrefillParams p
     longest = max_of(longest, arch::shuffle_xor(longest, mask));
   }
   const int shared = blocks_to_share(params, all_tiles.total, all_work.total, longest);
-  const auto slot_after = [&](int64_t work) { return shared ? int(work * shared / all_work.total) : 0; };
+  const auto slot_after = [&](int64_t work) {
+    return shared ? int(work * shared / all_work.total) : 0;
+  };
 
   RunningSum<int64_t> work;
   RunningSum<int> blocks, rows;
