@@ -60,12 +60,15 @@ def matmuls_of(model: Model) -> Iterator[Trial]:
         weights = Weights(shapes.INT4, (*experts, *sizes), shapes.GROUP_SIZE, "cuda")
         is_down = bool(experts) and name == "down"
         yield from _trials(
-            Matrix(*sizes, *weights.arguments, model.top_k, is_down), all_rows
+            Matrix(sizes[0], sizes[1], *weights.arguments, model.top_k, is_down),
+            all_rows,
         )
         # Only the kernels for AMD's and Hygon's chips take dense fp16 weights.
         if kernels.loaded_family() == "gcn" and not experts:
             weights = Weights("fp16", sizes, device="cuda")
-            yield from _trials(Matrix(*sizes, *weights.arguments), shapes.FEW_ROWS)
+            yield from _trials(
+                Matrix(sizes[0], sizes[1], *weights.arguments), shapes.FEW_ROWS
+            )
 
 
 def _trials(matrix: Matrix, all_rows: Sequence[int]) -> Iterator[Trial]:
