@@ -14,6 +14,7 @@ from tools.rehearsal.mock.runtime import replace
 from tools.rehearsal.mock.tensors import op_handlers
 from tools.rehearsal.reference import Reference
 from vllm import LLM, SamplingParams
+from vllm.longtail.kernels import choices
 from vllm.longtail.tuning import checking, full_search, startup
 from vllm.longtail.tuning.check import catalogue, child
 from vllm.longtail.tuning.timing import limits, timer, trial
@@ -133,3 +134,52 @@ def variant_names():
         *ops.matmul_variants("int4"),
         *(name for each in attention for name in each),
     ]
+
+
+def choices_without_triton():
+    """What is selected, or the error, once Triton's kernels have failed."""
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.longtail.quant.selection import unquantized_experts
+    from vllm.model_executor.layers.fused_moe import config as moe
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import get_attn_backend
+
+    def attention(dtype, named=None):
+        config.attention_config.backend = named
+        return get_attn_backend(128, dtype, "auto").get_name()
+
+    def vision():
+        return current_platform.get_vit_attn_backend(80, torch.bfloat16).name
+
+    def experts(dtype):
+        layer = moe.FusedMoEConfig(
+            **dict.fromkeys(["num_experts", "num_local_experts"], 4),
+            **dict.fromkeys(["hidden_dim", "intermediate_size"], 128),
+            num_logical_experts=4,
+            experts_per_token=2,
+            moe_parallel_config=moe.FusedMoEParallelConfig.make_no_parallel(),
+            activation=moe.MoEActivation.SILU,
+            in_dtype=dtype,
+            device="cuda",
+            routing_method=moe.RoutingMethodType.TopK,
+        )
+        return unquantized_experts(layer).__name__
+
+    def outcome(select, *arguments):
+        try:
+            return select(*arguments)
+        except ValueError as error:
+            return str(error)
+
+    failed = ("triton_attention_head128_float16", "triton_experts_float16")
+    choices.add_failures(dict.fromkeys(failed, "gave wrong results"))
+    with set_current_vllm_config(config := VllmConfig()):
+        return [
+            outcome(attention, torch.half),
+            outcome(attention, torch.bfloat16),
+            outcome(attention, torch.half, AttentionBackendEnum.TRITON_ATTN),
+            outcome(vision),
+            outcome(experts, torch.half),
+            outcome(experts, torch.bfloat16),
+        ]

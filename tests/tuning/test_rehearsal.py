@@ -134,7 +134,7 @@ def test_with_none_of_ours_left_the_twins_serve_in_graphs(start, machine):
     [
         ({"attention_backend": "VOLTA"}, "head128_fp16_overlapped gave wrong"),
         ({"linear_backend": "volta"}, "Remove --linear-backend"),
-        ({"kv_cache_dtype": "fp8"}, "head128_fp8 gave wrong results"),
+        ({"kv_cache_dtype": "fp8"}, "needs --kv-cache-dtype auto"),
     ],
 )
 def test_a_named_or_last_kernel_that_fails_is_an_error(start, v100, flags, words):
@@ -170,6 +170,16 @@ def test_without_timing_the_check_still_runs(start, v100, arguments, environment
     assert record.problems == []
     assert not record.names("timing")
     assert not matmuls(record) & {"int4_rows8", FASTEST}
+
+
+def test_a_k100_ai_leaves_triton_if_that_fails(k100_ai):
+    record = k100_ai.run(rehearsed.choices_without_triton)
+    assert record.problems == []
+    attention, in_bf16, named, vision, experts, experts_in_bf16 = record.result
+    assert (attention, vision, experts) == ("GCN", "TORCH_SDPA", "GroupedExperts")
+    assert "--dtype float16" in in_bf16 and "--dtype float16" in experts_in_bf16
+    assert "--attention-backend names" in named
+    assert all("gave wrong results" in e for e in (in_bf16, named, experts_in_bf16))
 
 
 def test_tune_fills_the_cache_and_reports(v100, tmp_path, cache):

@@ -12,7 +12,10 @@ import torch._dynamo.aot_compile
 import torch._inductor.compile_fx
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.fx_passes import joint_graph
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.runtime.triton_heuristics import (
+    CachingAutotuner,
+    StaticTritonCompileResult,
+)
 from torch._inductor.scheduler import Scheduler
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.meta_utils import MetaTensorDescriber
@@ -90,7 +93,8 @@ def install() -> None:
     replace("torch._subclasses.fake_tensor", init_gpu_context=nothing)
     # Launch through Triton's driver, not straight through CUDA's.
     replace("torch._inductor.runtime.triton_helpers", set_driver_to_gpu=nothing)
-    torch._inductor.config.use_static_cuda_launcher = False
+    # Not by inductor's setting, which the threads that load a cached model do not see.
+    replace(StaticTritonCompileResult, can_statically_launch=staticmethod(nothing))
     torch._inductor.config.compile_threads = 1
     # There is nothing to time: every candidate is compiled, and one is taken.
     replace(CachingAutotuner, bench=_prefer_few_programs)

@@ -71,7 +71,10 @@ class KernelAttentionBackend(AttentionBackend):
             return "float32 needs --kv-cache-dtype float16"
         if dtype == torch.bfloat16 and kv_cache_dtype not in FLOAT8_CACHES:
             return "it computes in float16, so pass --dtype float16"
-        return attention.failure(head_size, kv_cache_dtype in FLOAT8_CACHES)
+        is_float8 = kv_cache_dtype in FLOAT8_CACHES
+        if (failure := attention.failure(head_size, is_float8)) and is_float8:
+            return f"{failure}. Triton's attention needs --kv-cache-dtype auto"
+        return failure
 
 
 class VoltaAttentionBackend(KernelAttentionBackend):

@@ -59,10 +59,14 @@ def gcn_priorities(
     return [triton, ours] if chip.triton_uses_matrix_cores else [ours, triton]
 
 
-def volta_priorities(use_mla: bool) -> list[AttentionBackendEnum]:
+def volta_priorities(
+    use_mla: bool, kv_cache_dtype: str | None
+) -> list[AttentionBackendEnum]:
     """The candidates on Volta, best first. None imports FlashInfer or flash-attn."""
     if use_mla:
         return [AttentionBackendEnum.TRITON_MLA]
+    if str(kv_cache_dtype).startswith("fp8"):
+        return [AttentionBackendEnum.VOLTA]  # Triton's would multiply in FP8
     return [
         AttentionBackendEnum.VOLTA,
         AttentionBackendEnum.TRITON_ATTN,

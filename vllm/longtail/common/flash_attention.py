@@ -4,11 +4,11 @@ Both stay importable, since a trainer in the same process or the vendor's torch 
 need them. The wheel decides and not the card, because Ray assigns a card later.
 """
 
-import os
 from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
 
+from vllm import envs
 from vllm.longtail.hardware.table import installed_target
 
 _TARGET = installed_target()
@@ -30,7 +30,7 @@ def allows_flashinfer_sampler() -> bool:
     # Upstream ignores the variable on HIP.
     if IS_SUPPORTED or (_TARGET and _TARGET.toolkit.is_hip):
         return True
-    if "VLLM_USE_FLASHINFER_SAMPLER" in os.environ:
+    if envs.is_set("VLLM_USE_FLASHINFER_SAMPLER"):
         raise RuntimeError(
             "VLLM_USE_FLASHINFER_SAMPLER is set, but FlashInfer needs compute "
             "capability 7.5 or newer. Unset it."

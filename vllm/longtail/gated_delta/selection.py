@@ -12,7 +12,6 @@ from vllm.logger import init_logger
 from vllm.longtail import kernels
 from vllm.longtail.common.device import chip_kernel_family
 from vllm.longtail.gated_delta.prefill import chunk_gated_delta_rule
-from vllm.longtail.gated_delta.triton_tiles import register_tiles
 from vllm.longtail.kernels import choices, gated_delta
 
 if TYPE_CHECKING:
@@ -47,7 +46,6 @@ def our_prefill(model: "ModelConfig", requested: str) -> Callable[..., object] |
                 f"Nor can Triton's: {failure}."
             )
         logger.info_once("Not using the Volta GDN prefill kernel: %s.", reason)
-        register_tiles()
         return None
     logger.info_once("Using the Volta GDN prefill kernel.")
     return chunk_gated_delta_rule

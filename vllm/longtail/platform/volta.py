@@ -40,6 +40,13 @@ class VoltaPlatform(CudaPlatform):
         super().check_and_update_config(vllm_config)
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """For linear attention that stays on Triton, such as Kimi's and OLMo's."""
+        from vllm.longtail.gated_delta.triton_tiles import register_tiles
+
+        register_tiles()
+
+    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: AttentionBackendEnum | None,
@@ -62,7 +69,8 @@ class VoltaPlatform(CudaPlatform):
     ]:
         valid, declined = [], {}
         config = attn_selector_config
-        for priority, backend in enumerate(volta_priorities(config.use_mla)):
+        candidates = volta_priorities(config.use_mla, config.kv_cache_dtype)
+        for priority, backend in enumerate(candidates):
             if reasons := reasons_against(backend, device_capability, config):
                 declined[backend] = (priority, reasons)
             else:
