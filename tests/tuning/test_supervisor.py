@@ -108,5 +108,5 @@ def test_in_exclusive_mode_the_check_runs_in_this_process(monkeypatch):
 
 def test_a_card_that_does_not_recover_is_an_error(monkeypatch):
     monkeypatch.setattr(child, "card_answers", lambda device: not started)
-    with pytest.raises(supervisor.CardIsStuckError, match="Reset the card"):
+    with pytest.raises(supervisor.CardFaultError, match="Reset the card"):
         failures(aborts, copies)

@@ -14,6 +14,8 @@ from vllm.longtail.common.switches import is_on
 from vllm.longtail.kernels import choices
 from vllm.longtail.tuning import card, checking, model, ranks, store
 from vllm.longtail.tuning.check import catalogue
+from vllm.longtail.tuning.check.case import Kernel
+from vllm.longtail.tuning.check.supervisor import CardFaultError
 from vllm.longtail.tuning.timing.search import Timing, decide, disagreements
 from vllm.longtail.tuning.timing.timer import Timer
 from vllm.longtail.tuning.timing.trial import Trial
@@ -44,10 +46,8 @@ def check_kernels(worker: Any) -> None:
         return
     kernels.load(chip_kernel_family())
     wanted = catalogue.for_card(model.needs(config))
-    own = checking.failures_of(checking.check_card(worker.device, wanted))
-    own |= disagreements(store.timings(card.describe(worker.device)).read())
     # One rank's failure binds all, so that they run the same kernels.
-    by_rank = ranks.gather(config, own)
+    by_rank = ranks.gather(config, _failures_on(worker.device, wanted))
     failures = {name: what for each in by_rank for name, what in each.items()}
     choices.add_failures(failures)
     if reason := choices.failure(*(k.name for k in wanted if k.is_required)):
@@ -95,6 +95,22 @@ def has_weights_on_host(config: VllmConfig) -> bool:
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
 
 
+def _failures_on(device: torch.device, wanted: list[Kernel]) -> dict[str, str]:
+    try:
+        failures = checking.failures_of(checking.check_card(device, wanted))
+        return failures | disagreements(store.timings(card.describe(device)).read())
+    except CardFaultError:
+        raise
+    except Exception as error:
+        # A fault of the check says nothing against the kernels.
+        logger.warning(
+            "The kernels could not be checked, and serve unchecked. `vllm verify` "
+            "tests a model's answers. Please attach this to an issue.",
+            exc_info=error,
+        )
+        return {}
+
+
 def _timings_or_none(worker: Any) -> list[Timing]:
     try:
         return _timings(worker)
@@ -113,7 +129,9 @@ def _timings(worker: Any) -> list[Timing]:
         return [trial for trial in trials if (trial.shape, trial.rows) not in keys]
 
     known = cache.read()
-    if untimed(known) and not has_weights_on_host(config):
+    # An entry with no times may be one that another engine is timing just now.
+    is_final = not untimed([timing for timing in known if timing.seconds])
+    if not (is_final or has_weights_on_host(config)):
         with cache.locked() as may_write:
             known = cache.read()
             blanks = [Timing(trial.shape, trial.rows) for trial in untimed(known)]

@@ -1,8 +1,10 @@
 """The process that runs the check, and says what it is about to do.
 
-It is started as `python -m`, with the number of a connection to its parent.
+It is started as `python -m`, with the number of a connection to its parent, and with
+a file for its output.
 """
 
+import os
 import resource
 import signal
 import sys
@@ -19,6 +21,7 @@ from vllm.longtail.tuning.check.case import Kernel, Result, check
 # How long the process may be silent. Our kernels need milliseconds. Imports, a
 # library's first call and Triton's compiler can take minutes on a busy machine.
 LAUNCH_SECONDS, OTHER_SECONDS = 10.0, 300.0
+_LOG = 2  # standard error
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,9 @@ def serve(parent: Connection) -> None:
     if not card_answers(request.device):
         return
     for kernel in request.kernels:
+        # The parent's log then holds only what this kernel printed.
+        os.ftruncate(_LOG, 0)
+        os.lseek(_LOG, 0, os.SEEK_SET)
         expect_silence(OTHER_SECONDS)
         try:
             result = attempt(kernel, request, expect_silence)

@@ -24,14 +24,14 @@ logger = init_logger(__name__)
 
 _DEATHS_THAT_FAIL_AN_OP = 3
 _DYING_SECONDS = 60
+_STUCK = (
+    "A kernel hung or crashed in its check, and the card has not recovered. Reset the "
+    "card or restart the machine, and attach this log to an issue."
+)
 
 
-class CardIsStuckError(RuntimeError):
-    def __init__(self, *_: object) -> None:
-        super().__init__(
-            "A kernel hung or crashed in its check, and the card has not recovered. "
-            "Reset the card or restart the machine, and attach this log to an issue."
-        )
+class CardFaultError(RuntimeError):
+    """The card cannot serve this process any more."""
 
 
 class _NoChildError(Exception):
@@ -62,7 +62,7 @@ def run(
             death = _run_child(rest, keep)
         except _NoChildError as error:
             if deaths and not error.is_full:
-                raise CardIsStuckError from error
+                raise CardFaultError(_STUCK) from error
             _run_here(what_is_left(), keep, str(error))
             continue
         if death:
@@ -91,7 +91,7 @@ def _run_here(request: Request, keep: Callable[[Result], None], why: str) -> Non
     for kernel in request.kernels:
         result = child.attempt(kernel, request)
         if result.failure and not child.card_answers(request.device):
-            raise RuntimeError(
+            raise CardFaultError(
                 f"{kernel.name} {result.failure}. Run `vllm doctor` on the idle card."
             )
         keep(result)
@@ -101,7 +101,7 @@ def _run_child(request: Request, keep: Callable[[Result], None]) -> Result | Non
     """Return the result of the kernel that ended the child, if one did."""
     with tempfile.TemporaryFile() as log:
         with _started(log) as (connection, process):
-            has_card, read_to, seconds = False, 0, child.OTHER_SECONDS
+            has_card, seconds = False, child.OTHER_SECONDS
             names = [kernel.name for kernel in request.kernels]
             try:
                 connection.send(request)
@@ -116,13 +116,13 @@ def _run_child(request: Request, keep: Callable[[Result], None]) -> Result | Non
                     if not goes_on:
                         return result
                     keep(result)
-                    names, read_to = names[1:], os.fstat(log.fileno()).st_size
+                    names = names[1:]
                 reason = f"hung for {seconds:g} s"
             except (EOFError, ConnectionError):
                 reason = _how_it_ended(process)
         if not names:
             return None
-        log.seek(read_to)
+        log.seek(0)
         printed = complaints(log.read().decode(errors="replace"), reason)
     if not has_card:
         raise _NoChildError(
@@ -158,7 +158,7 @@ def _started(log: IO[bytes]) -> Iterator[tuple[Connection, psutil.Process]]:
             try:
                 process.wait(_DYING_SECONDS)
             except psutil.TimeoutExpired:
-                raise CardIsStuckError from None
+                raise CardFaultError(_STUCK) from None
 
 
 def spawn(connection: Connection, log: IO[bytes]) -> psutil.Process:

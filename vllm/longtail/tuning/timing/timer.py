@@ -81,6 +81,8 @@ def _capture(work: Work) -> Work:
 
 
 def _round(runs: Mapping[str, Work]) -> dict[str, float]:
+    # Untimed, so that the first is not the only one to be launched on an idle card.
+    next(iter(runs.values()))()
     events = {}
     for name, run in runs.items():
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -9,9 +9,11 @@ import torch
 # Runs a variant on the n-th of the rotated inputs, and returns its output.
 Call = Callable[[int], torch.Tensor]
 
-# Calls go on to other weights until they have read this much, which is four times the
-# largest L2 cache of these cards. So none finds its weights there.
-_ROTATED_BYTES = 32 << 20
+# Calls go on to other weights until they have read this much. Then none finds its
+# weights in the L2 cache, and together they outlast the launch of their graph.
+_ROTATED_BYTES = 128 << 20
+# Or until they have computed this much, beside which neither of those matters.
+_ENOUGH_FLOPS = 50e9
 _MOST_CALLS = 32
 
 
@@ -30,4 +32,5 @@ class Trial:
 
     @property
     def calls(self) -> int:
-        return min(math.ceil(_ROTATED_BYTES / self.rotated_bytes), _MOST_CALLS)
+        enough = min(_ROTATED_BYTES / self.rotated_bytes, _ENOUGH_FLOPS / self.flops)
+        return min(math.ceil(enough), _MOST_CALLS)
