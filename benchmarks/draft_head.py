@@ -42,7 +42,7 @@ def main() -> None:
     rows = [
         {
             "head": label,
-            "same argmax": f"{(logits.argmax(1) == exact.argmax(1)).float().mean():.1%}",
+            "same argmax": f"{logits.argmax(1).eq(exact.argmax(1)).float().mean():.1%}",
             "overlap of the distributions": f"{_overlap(logits, exact):.1%}",
         }
         for label, logits in (("4 bits", plain), ("best corrected", corrected))

@@ -53,7 +53,7 @@ def run_on_host() -> Outcome:
 def run_on_card() -> Outcome:
     """On the only visible one. The results replace those that the engine has kept."""
     chip, device = hip_wheel_chip(), torch.device("cuda", 0)
-    kernels.load(chip and chip.kernel_family)
+    kernels.load(chip.kernel_family if chip else None)
     dtype = torch.bfloat16 if chip and chip.has_bfloat16 else torch.half
     needs = catalogue.Needs(dtype, _HEAD_SIZE, has_experts=True, has_gated_delta=True)
     wanted = catalogue.for_card(needs)

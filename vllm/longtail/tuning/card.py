@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ def describe(device: torch.device) -> Card:
 
 def serial(device: torch.device) -> str:
     """Tells a card from others of its kind. Some of AMD's and Hygon's have no UUID."""
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     place = card.pci_domain_id, card.pci_bus_id, card.pci_device_id
     return hashlib.sha256(f"{card.uuid} {place}".encode()).hexdigest()[:16]
 
