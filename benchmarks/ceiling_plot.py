@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from benchmarks.ceiling_rows import Card, Row
 
 _OURS, _UPSTREAM, _LIMIT = "#1f6fb4", "#e08a1e", "#444444"
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -24,7 +24,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def plot(rows_of: Mapping[Card, Sequence[Row]], path: Path) -> None:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(9.5, 3.6 * len(rows_of)), layout="constrained")
         figure.suptitle(
             "Modelled ceilings: upper bounds from machine code, not timings"
@@ -39,7 +39,7 @@ def plot(rows_of: Mapping[Card, Sequence[Row]], path: Path) -> None:
             right.set(title=f"{card.name}, decode", xlabel="modelled GB/s")
         legend = [
             Patch(color=_OURS, label="ours"),
-            Patch(color=_UPSTREAM, label="upstream's Triton attention"),
+            Patch(color=_UPSTREAM, label="upstream's Triton kernels"),
             Line2D([], [], color=_LIMIT, linestyle="--", label="the card's limit"),
         ]
         figure.legend(handles=legend, loc="outside lower center", ncols=3)

@@ -166,6 +166,7 @@ def test_the_engine_drafts_with_it_through_a_sleep_and_a_reload(
         cards=Cards(arguments.get("tensor_parallel_size", 1)),
         environment=plan.ONE_PROCESS,
     )
-    assert record.problems == []
+    # On ROCm, upstream warms up two copying kernels in bf16, for AITER's sake.
+    assert [p for p in record.problems if "_states_kernel uses bf16" not in p] == []
     # The model is not quantized, so nothing else launches it.
     assert "longtail::weight_only_matmul" in record.names("op")

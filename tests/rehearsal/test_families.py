@@ -58,6 +58,18 @@ def test_family(record_of, family, scenario):
 
 
 @pytest.mark.exhaustive
+def test_the_flags_that_the_docs_give_an_agent(record_of):
+    arguments = plan.UNCOMPILED | {
+        "prefix_match_unit": 64,
+        "enable_mamba_shared_prefix_checkpoint": True,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 4},
+        "max_num_batched_tokens": 128,
+    }
+    scenario = plan.Scenario("agent", arguments, {"Short turns": "short_turns"})
+    assert_passes(record_of(families.QWEN3_5, scenario), scenario)
+
+
+@pytest.mark.exhaustive
 def test_torch_compile_is_on_where_the_docs_say_so(record_of):
     uncompiled = [
         family

@@ -145,6 +145,18 @@ def prefix_caching(engine: Engine) -> None:
     _check_greedy(engine, output)
 
 
+def short_turns(engine: Engine) -> None:
+    """With --prefix-match-unit, a hybrid model resumes from inside a block."""
+    cache = engine.llm.llm_engine.vllm_config.cache_config
+    unit = cache.prefix_match_unit
+    require(unit < cache.block_size, "a block is no longer than the unit")
+    prefix = _long_prompt(2, unit + 5)
+    engine.generate(prefix, parameters(max_tokens=1))
+    (output,) = engine.generate(prefix + "next", parameters())
+    require(output.num_cached_tokens == unit, "the prefix was computed again")
+    _check_greedy(engine, output)
+
+
 def lora(engine: Engine) -> None:
     merged = Reference(engine.family, engine.checkpoint)
     folder = Path(tempfile.mkdtemp()) / "adapter"

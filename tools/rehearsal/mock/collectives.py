@@ -13,8 +13,8 @@ from tools.rehearsal.mock import graphs
 from tools.rehearsal.mock.memory import at_address
 from tools.rehearsal.mock.runtime import constant, nothing, replace
 
-_DTYPES = {0: torch.int8, 1: torch.uint8, 2: torch.int32, 4: torch.int64}
-_DTYPES |= {6: torch.float16, 7: torch.float32, 9: torch.bfloat16}
+DTYPES = {0: torch.int8, 1: torch.uint8, 2: torch.int32, 4: torch.int64}
+DTYPES |= {6: torch.float16, 7: torch.float32, 9: torch.bfloat16}
 
 
 def _collective(function: Any) -> Any:
@@ -28,7 +28,7 @@ def _collective(function: Any) -> Any:
 
 
 def _buffer(pointer: ctypes.c_void_p, count: int, dtype: int) -> torch.Tensor:
-    return at_address(pointer.value or 0, count, _DTYPES[dtype])
+    return at_address(pointer.value or 0, count, DTYPES[dtype])
 
 
 def all_reduce(send: Any, out: Any, count: int, dtype: int, op: int, comm: Any) -> None:
@@ -43,7 +43,7 @@ def all_gather(send: Any, out: Any, count: int, dtype: int, comm: Any) -> None:
     comm.allgather([list(parts)], [_buffer(send, count, dtype).clone()]).wait()
 
 
-class _NcclLibrary:
+class NcclLibrary:
     __init__ = ncclCommAbort = ncclCommDestroy = nothing
     ncclGetRawVersion = constant(22903)
     ncclGetVersion = constant("2.29.3")
@@ -78,4 +78,4 @@ def install() -> None:
         init_process_group=_on_gloo(dist.init_process_group),
         new_group=_on_gloo(dist.new_group),
     )
-    replace("vllm.distributed.device_communicators.pynccl", NCCLLibrary=_NcclLibrary)
+    replace("vllm.distributed.device_communicators.pynccl", NCCLLibrary=NcclLibrary)

@@ -6,7 +6,7 @@ Triton's own switch, TRITON_INTERPRET, would replace compilation altogether.
 import ast
 import dataclasses
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
@@ -59,13 +59,22 @@ def starting_up() -> Iterator[None]:
 def run(kernel: JITFunction, grid: Sequence[int], arguments: Sequence[Any]) -> None:
     if _paused or (_starting_up[0] and not kernel.module.startswith("vllm.v1.")):
         return
+    run_programs(kernel, grid, arguments, numpy.ndindex(*grid))
+
+
+def run_programs(
+    kernel: JITFunction,
+    grid: Sequence[int],
+    arguments: Sequence[Any],
+    programs: Iterable[Sequence[int]],
+) -> None:
     values = {
         parameter.name: _argument(parameter, value)
         for parameter, value in zip(kernel.params, arguments, strict=True)
     }
     with _interpreted_language(), numpy.errstate(all="ignore"):
         _builder.set_grid_dim(*grid)
-        for index in numpy.ndindex(*grid):
+        for index in programs:
             _builder.set_grid_idx(*index)
             _rewritten(kernel.fn)(**values)
 

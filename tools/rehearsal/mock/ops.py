@@ -19,6 +19,7 @@ from tools.rehearsal.mock.tensors import op_handlers
 _libraries: list[torch.library.Library] = []
 # Upstream calls it to learn whether its own all-reduce is there.
 _PROBED_ON_IMPORT = "_C_custom_ar::meta_size"
+our_launching_ops: dict[str, Any] = {}
 
 
 def _note(name: str, arguments: object) -> list[str]:
@@ -92,3 +93,4 @@ def route_our_kernels() -> None:
             # An op with a result only describes the library, and launches nothing.
             if not packet.default._schema.returns:
                 op_handlers[name] = partial(_call_ours, packet)
+                our_launching_ops[name] = packet

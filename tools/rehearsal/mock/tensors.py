@@ -135,12 +135,19 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
     return call() if target is None else _compute_on(target, call, [tensor])
 
 
+def _is_pinned(tensor: Tensor) -> bool:
+    """Upstream stages a NumPy array in pinned memory, and counts on that copy to be
+    contiguous. Other host tensors may as well be pinned."""
+    is_borrowed = not tensor.untyped_storage().resizable()
+    return card_of(tensor) is None and (tensor.is_contiguous() or not is_borrowed)
+
+
 _TRANSFERS: dict[Function, Function] = {
     Tensor.to: _to,
     Tensor.cpu: lambda tensor, **_: _to(tensor, _HOST),
     Tensor.cuda: lambda tensor, device=None, **_: _to(tensor, device or "cuda"),
     Tensor.pin_memory: lambda tensor: tensor,
-    Tensor.is_pinned: lambda tensor: card_of(tensor) is None,
+    Tensor.is_pinned: _is_pinned,
 }
 
 
