@@ -4,8 +4,10 @@ pip there sees the borrowed packages as installed, and never changes them: anoth
 version goes into the new environment, and hides the borrowed one.
 """
 
+import hashlib
 import os
 import subprocess
+import sys
 import sysconfig
 import venv
 from dataclasses import dataclass
@@ -13,6 +15,11 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+
+from tools.base.cache import cache_dir, locked, remove
+
+# Another version of these comes in only by name, never as a dependency.
+_PINNED = ("torch", "torchvision", "triton", "transformers", "numpy")
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,30 @@ def layered(folder):
     line = f"import site; site.addsitedir({borrowed!r})"
     (environment.site_packages / "borrowed.pth").write_text(f"{line}\n")
     return environment
+
+
+def with_packages(name, *requirements, no_deps=()):
+    """A layered environment in the cache, with these pinned packages as well.
+
+    `no_deps` are for those whose metadata asks for another torch or transformers.
+    """
+    named = {Requirement(line).name for line in (*requirements, *no_deps)}
+    pins = [f"{p}=={metadata.version(p)}" for p in _PINNED if p not in named]
+    request = repr((sys.prefix, sys.version, pins, requirements, tuple(no_deps)))
+    digest = hashlib.sha256(request.encode()).hexdigest()[:12]
+    folder = cache_dir() / "environments" / f"{name}-{digest}"
+    with locked(folder):
+        if not (folder / "complete").exists():
+            remove(folder)
+            environment = layered(folder)
+            (constraints := folder / "constraints.txt").write_text("\n".join(pins))
+            install = ("install", "--no-compile", "--constraint", constraints)
+            if requirements:
+                output_of(environment.pip(*install, *requirements))
+            if no_deps:
+                output_of(environment.pip(*install, "--no-deps", *no_deps))
+            (folder / "complete").touch()
+    return Environment(folder)
 
 
 def with_only(folder, requirements=()):
