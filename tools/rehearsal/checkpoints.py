@@ -31,7 +31,7 @@ def write_checkpoint(family: Family, folder: Path) -> None:
     config = transformers.AutoConfig.for_model(family.model_type, **fields)
     model = model_class(family).from_config(config)
     for name, weight in model.named_parameters():
-        _randomize(name, weight.data)
+        randomize(name, weight.data)
         outgrow_float16(family.model_type, name, weight.data)
     model.to(torch.bfloat16).save_pretrained(folder)
     family.make_processor().save_pretrained(folder)
@@ -41,12 +41,13 @@ def write_checkpoint(family: Family, folder: Path) -> None:
         save_file({k: v.clone() for k, v in weights.items()}, path, {"format": "pt"})
 
 
-def _randomize(name: str, weight: torch.Tensor) -> None:
+def randomize(name: str, weight: torch.Tensor) -> None:
     """Large enough that every layer, bias and norm moves the logits."""
-    if weight.dim() == 1:
+    if weight.dim() <= 1:
         weight.add_(torch.randn_like(weight), alpha=0.1)
     else:
-        inputs = weight.size(-1) if "experts" in name else weight[0].numel()
+        is_stacked = "experts" in name or "moe" in name
+        inputs = weight.size(-1) if is_stacked else weight[0].numel()
         weight.normal_(std=inputs**-0.5)
 
 

@@ -91,6 +91,15 @@ def rehearse(machine: MockedMachine, family: Family, scenario: Scenario) -> Reco
     return machine.run(*call, cards=cards, environment=ONE_PROCESS)
 
 
+def attention_kernels(record: Record) -> set[str]:
+    return {
+        name
+        for name in record.names("launch") | record.names("op")
+        # Inductor names a kernel after the ops that surround it, too.
+        if not name.startswith("triton_") and any(part in name for part in _ATTENTION)
+    }
+
+
 def problems(record: Record, scenario: Scenario) -> list[str]:
     """What counts against every feature of the scenario."""
     if record.problems:
@@ -101,9 +110,7 @@ def problems(record: Record, scenario: Scenario) -> list[str]:
     )
     found = [
         f"attention went to {name}"
-        for name in sorted((launched | ops) - {paged, encoder, *others})
-        # Inductor names a kernel after the ops that surround it, too.
-        if not name.startswith("triton_") and any(part in name for part in _ATTENTION)
+        for name in sorted(attention_kernels(record) - {paged, encoder, *others})
     ]
     features, arguments = scenario.features.values(), scenario.arguments
     has_graphs = not arguments.get("enforce_eager")

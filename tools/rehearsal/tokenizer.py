@@ -1,5 +1,6 @@
 """A tokenizer with one token per byte, and every family's markers for images."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -22,13 +23,18 @@ TOKEN_IDS = {
 }
 
 
-def make_tokenizer(**named_tokens: str) -> Any:
+def make_tokenizer(markers: Iterable[str] = (), **named_tokens: str) -> Any:
+    """`markers` are further special tokens, which take the places of unused ones."""
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = Tokenizer(models.BPE(TOKEN_IDS, merges=[]))
+    added = [each for each in dict.fromkeys(markers) if each not in TOKEN_IDS]
+    tokens = list(TOKEN_IDS)
+    tokens[_UNUSED.start : _UNUSED.start + len(added)] = added
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.add_special_tokens([*_SPECIAL_TOKENS, *added])
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",

@@ -15,11 +15,13 @@ from tools.rehearsal import events
 from tools.rehearsal.machine import Cards, Machine
 
 _PRELOADED = (
+    "vllm.entrypoints.common.cli_args",
     "vllm.entrypoints.llm",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.qwen3",
     "vllm.model_executor.models.qwen2_vl",
+    "vllm.model_executor.models.transformers",
     "vllm.compilation.backends",
     "vllm.model_executor.layers.quantization.online.base",
     "transformers.models.qwen2_vl.modeling_qwen2_vl",

@@ -30,8 +30,9 @@ _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _guards: Any = torch._C._dynamo.guards
 
 
-def _unmocked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Tracing works on fake tensors, and would take our mode for part of the model."""
+def unmocked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For work that is not the card's. Tracing, for one, works on fake tensors, and
+    would take our mode for part of the model."""
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -80,7 +81,7 @@ def install() -> None:
         (torch._dynamo.aot_compile, "aot_compile_fullgraph"),
         (torch._inductor.compile_fx, "compile_fx"),
     ):
-        replace(module, **{name: _unmocked(getattr(module, name))})
+        replace(module, **{name: unmocked(getattr(module, name))})
     inductor = torch._inductor.compile_fx
     kept = _caching_in(os.environ[_CACHE_VARIABLE], inductor.compile_fx)
     replace(inductor, compile_fx=kept)
@@ -102,7 +103,7 @@ def install() -> None:
     replace(Scheduler, speedup_by_combo_kernel=constant(True))
 
 
-@_unmocked
+@unmocked
 def trace_patterns() -> None:
     """Inductor does this on first use, in a way that needs a card in inference mode."""
     joint_graph.lazy_init(torch.device("cuda", 0))

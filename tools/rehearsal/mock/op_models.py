@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tools.rehearsal.mock import memory
+from tools.rehearsal.mock import expert_op_models, memory
 
 
 def find(op: str) -> Callable[..., Any]:
     name = op.partition("::")[2]
     if name.startswith("cutlass_") and "support" in name:
         return lambda capability: False
-    if name not in globals():
+    models = globals() | vars(expert_op_models)
+    if name not in models:
         raise NotImplementedError(f"{__file__} has no model of {op}. Add one.")
-    return globals()[name]
+    return models[name]
 
 
 def get_cuda_view_from_cpu_tensor(host: Tensor) -> Tensor:
@@ -67,6 +68,39 @@ gelu_and_mul = _gated(functional.gelu)
 gelu_tanh_and_mul = _gated(lambda x: functional.gelu(x, approximate="tanh"))
 
 
+def mul_and_silu(result: Tensor, x: Tensor) -> None:
+    up, gate = x.float().chunk(2, dim=-1)
+    result.copy_(functional.silu(gate) * up)
+
+
+def _clamped_swiglu(
+    gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float
+) -> Tensor:
+    gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+    return gate * torch.sigmoid(alpha * gate) * (up + beta)
+
+
+def silu_and_mul_with_clamp(
+    result: Tensor, x: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
+) -> None:
+    gate, up = x.chunk(2, dim=-1)
+    result.copy_(_clamped_swiglu(gate, up, limit, alpha, beta))
+
+
+def swigluoai_and_mul(
+    result: Tensor, x: Tensor, alpha: float = 1.702, limit: float = 7.0
+) -> None:
+    result.copy_(_clamped_swiglu(x[..., ::2], x[..., 1::2], limit, alpha, beta=1))
+
+
+def relu_squared(result: Tensor, x: Tensor) -> None:
+    result.copy_(x.float().relu().square())
+
+
+def gelu_new(result: Tensor, x: Tensor) -> None:
+    result.copy_(functional.gelu(x.float(), approximate="tanh"))
+
+
 def gelu_quick(result: Tensor, x: Tensor) -> None:
     result.copy_(x * torch.sigmoid(1.702 * x.float()))
 
@@ -86,80 +120,3 @@ def rotary_embedding(
         new_x, new_y = x * cos - y * sin, y * cos + x * sin
         x.copy_(new_x)
         y.copy_(new_y)
-
-
-def topk_softmax(
-    weights: Tensor,
-    experts: Tensor,
-    source_rows: Tensor,
-    logits: Tensor,
-    renormalize: bool,
-    bias: None = None,
-    is_padding: Tensor | None = None,
-) -> None:
-    top = logits.float().softmax(-1).topk(weights.size(-1))
-    weights.copy_(top.values / (top.values.sum(-1, True) if renormalize else 1))
-    experts.copy_(top.indices)
-    if is_padding is not None:
-        experts[is_padding] = -1
-
-
-def moe_align_block_size(
-    topk_ids: Tensor,
-    num_experts: int,
-    block_size: int,
-    sorted_ids: Tensor,
-    block_experts: Tensor,
-    padded_count: Tensor,
-    expert_map: Tensor | None = None,
-    scatter_idx: None = None,
-) -> None:
-    sorted_ids.fill_(topk_ids.numel())
-    block_experts.fill_(-1)
-    block = 0
-    for expert in range(num_experts):
-        local = expert if expert_map is None else int(expert_map[expert])
-        tokens = (topk_ids.flatten() == expert).nonzero().flatten()
-        if local >= 0:
-            blocks = -(-len(tokens) // block_size)
-            sorted_ids[block * block_size :][: len(tokens)] = tokens
-            block_experts[block : block + blocks] = local
-            block += blocks
-    padded_count.fill_(block * block_size)
-
-
-def moe_lora_align_block_size(
-    topk_ids: Tensor,
-    token_adapters: Tensor,
-    num_experts: int,
-    block_size: int,
-    max_adapters: int,
-    max_padded_count: int,
-    max_blocks: int,
-    sorted_ids: Tensor,
-    block_experts: Tensor,
-    padded_counts: Tensor,
-    is_enabled: Tensor,
-    adapters: Tensor,
-    expert_map: Tensor | None,
-) -> None:
-    for adapter in adapters.tolist():
-        if 0 <= adapter < max_adapters and is_enabled[adapter]:
-            is_other = token_adapters[: len(topk_ids), None] != adapter
-            outputs = (sorted_ids, block_experts, padded_counts)
-            ids, experts, count = (t.view(max_adapters, -1)[adapter] for t in outputs)
-            own = topk_ids.masked_fill(is_other, -1)
-            moe_align_block_size(
-                own, num_experts, block_size, ids, experts, count, expert_map
-            )
-
-
-def moe_sum(
-    x: Tensor,
-    result: Tensor,
-    topk_ids: Tensor | None = None,
-    expert_map: None = None,
-) -> None:
-    if topk_ids is not None:
-        x = x.masked_fill(topk_ids[..., None] < 0, 0)
-    result.copy_(x.float().sum(1))

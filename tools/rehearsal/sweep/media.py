@@ -1,0 +1,63 @@
+"""The processor of a multimodal architecture, and a prompt with an image or a sound."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy
+import transformers
+from PIL import Image
+
+from tools.rehearsal.tokenizer import make_tokenizer
+
+_SAMPLING_RATE = 16000
+_ENTRIES = tomllib.loads(Path(__file__).with_name("media.toml").read_text())
+_MARKER = re.compile(r"<[^<>]+>")
+
+
+@dataclass(frozen=True)
+class Media:
+    """An entry of media.toml, which explains the fields."""
+
+    marker: str
+    processor: Mapping[str, Any]
+    modality: str = "image"
+    tokens: Mapping[str, str] = field(default_factory=dict)
+    other_tokens: str = ""
+
+    @classmethod
+    def of(cls, model_type: str) -> Self | None:
+        return cls(**_entry(model_type)) if model_type in _ENTRIES else None
+
+    def make_processor(self) -> Any:
+        tokens = [*self.tokens.values(), *self.other_tokens.split()]
+        markers = [*_MARKER.findall(self.marker), *tokens]
+        return _make(self.processor, tokenizer=make_tokenizer(markers, **self.tokens))
+
+    def sample(self, seed: int) -> Any:
+        random = numpy.random.default_rng(seed)
+        if self.modality == "audio":
+            times = numpy.arange(_SAMPLING_RATE) / _SAMPLING_RATE
+            pitches = random.uniform(100, 4000, 10).repeat(_SAMPLING_RATE // 10)
+            return numpy.sin(2 * numpy.pi * pitches * times).astype("float32")
+        noise = random.integers(256, size=(6, 8, 3), dtype="uint8")
+        image = Image.fromarray(noise).resize((128, 96))
+        return numpy.stack(2 * [image]) if self.modality == "video" else image
+
+
+def _entry(model_type: str) -> dict[str, Any]:
+    own = dict(_ENTRIES[model_type])
+    base = _entry(own.pop("like")) if "like" in own else {}
+    processor = base.get("processor", {}) | own.get("processor", {})
+    return base | own | {"processor": processor}
+
+
+def _make(settings: Mapping[str, Any], **others: Any) -> Any:
+    arguments = {
+        name: _make(value) if isinstance(value, dict) and "class" in value else value
+        for name, value in settings.items()
+    }
+    return getattr(transformers, arguments.pop("class"))(**arguments, **others)
