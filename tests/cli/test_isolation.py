@@ -61,6 +61,28 @@ def test_hang_is_ended_with_all_that_it_started(tmp_path):
         assert psutil.Process(int(pid)).status() != psutil.STATUS_SLEEPING
 
 
+def test_nothing_outlives_a_parent_that_is_killed():
+    """An engine that did would keep its card from the run that resumes."""
+    receiver, sender = multiprocessing.Pipe()
+
+    def hang(_):
+        child = subprocess.Popen(["sleep", "600"], pass_fds=[sender.fileno()])
+        sender.send((child.pid, tempfile.gettempdir()))
+        time.sleep(600)
+
+    parent = multiprocessing.get_context("fork").Process(
+        target=lambda: list(run_isolated(hang, ["a", "b"], 2, ROOMY))
+    )
+    parent.start()
+    sender.close()
+    started = [receiver.recv(), receiver.recv()]
+    parent.kill()
+    # The pipe closes once every process that inherited it has ended.
+    assert receiver.poll(60), started
+    assert not any(Path(scratch).exists() for _, scratch in started)
+    parent.join()
+
+
 def test_a_process_that_cannot_be_killed_is_not_waited_for_at_exit(monkeypatch):
     """Such is a process that waits on a hung card."""
     spared = []

@@ -1,18 +1,21 @@
 """`vllm verify`."""
 
 import argparse
+import hashlib
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from vllm.entrypoints.cli.types import CLISubcommand
 
+from .batch import add_batch_options, open_batch
 from .command import positive, print_report, running, seconds
-
-if TYPE_CHECKING:
-    from vllm.longtail.verify.verdict import Verdict
+from .results_file import Entry
 
 FORMAT_VERSION = 1
+_MAX_JOBS = 256
 _USAGE = "vllm verify MODEL [MODEL ...] [options] [flags of vllm serve]"
 
 
@@ -50,6 +53,14 @@ class VerifySubcommand(CLISubcommand):
             help="a model's folder, a folder of models at any depth, or a hub name",
         )
         parser.add_argument("--json", action="store_true", help="print one JSON report")
+        add_batch_options(parser)
+        parser.add_argument(
+            "--jobs",
+            type=positive(int, _MAX_JOBS),
+            default=1,
+            metavar="N",
+            help="models to verify at once, each on its own share of the cards",
+        )
         parser.add_argument(
             "--prompt",
             action="append",
@@ -111,6 +122,8 @@ def _run(args: argparse.Namespace, results: TextIO) -> int:
     from vllm.longtail.verify.run import Options, verify
     from vllm.longtail.verify.verdict import Status, exit_status
 
+    from .jobs import divide_machine
+
     # argparse takes `--flag=two words` for a positional argument.
     flags = [word for word in args.models if word.startswith("--")]
     models = find_models(word for word in args.models if word not in flags)
@@ -121,23 +134,41 @@ def _run(args: argparse.Namespace, results: TextIO) -> int:
         args.tolerance,
         args.reference,
     )
-    verdicts = {}
-    for number, model in enumerate(models, 1):
-        print(f"Verifying {model!r} ({number}/{len(models)})", file=sys.stderr)
-        verdicts[model] = verify(model, options)
+    shares = divide_machine(args.jobs)
+    reference = ["--reference", str(args.reference)] if args.reference else []
+    image = args.image and hashlib.sha256(args.image).hexdigest()
+    settings = {"prompts": args.prompt, "image": image, "tolerance": args.tolerance}
+
+    def show(entry: Entry) -> None:
         if not args.json:
-            print(_describe(model, verdicts[model]), file=results, flush=True)
+            print(_describe(entry), file=results, flush=True)
 
-    entries = [{"model": model, **v.as_json()} for model, v in verdicts.items()]
+    inputs = [*options.serve_flags, *reference]
+    with open_batch(args, "verify", models, inputs, settings) as batch:
+        for entry in batch.kept:
+            show(entry)
+        pending = _announced(batch.pending, len(models))
+        with closing(verify(pending, options, shares)) as verdicts:
+            for model, verdict in verdicts:
+                batch.add(entry := {"model": model, **verdict.as_json()})
+                show(entry)
+
+    entries = batch.entries()
     print_report(entries, Status, FORMAT_VERSION if args.json else None, results)
-    return exit_status({verdict.status for verdict in verdicts.values()})
+    return exit_status({entry["status"] for entry in entries})
 
 
-def _describe(model: str, verdict: "Verdict") -> str:
+def _announced(pending: Sequence[str], total: int) -> Iterator[str]:
+    for number, model in enumerate(pending, total - len(pending) + 1):
+        print(f"Verifying {model!r} ({number}/{total})", file=sys.stderr)
+        yield model
+
+
+def _describe(entry: Entry) -> str:
     from vllm.longtail.common.printable import printable
 
-    stage = f"{verdict.stage}: " if verdict.stage else ""
-    lines = [f"{verdict.status:10} {model}: {stage}{verdict.reason}"]
-    lines += [f"{'':10} note: {note}" for note in verdict.notes]
-    lines += [f"{'':10} log: {verdict.log}"] if verdict.log else []
+    stage = f"{entry['stage']}: " if entry.get("stage") else ""
+    lines = [f"{entry['status']:10} {entry['model']}: {stage}{entry['reason']}"]
+    lines += [f"{'':10} note: {note}" for note in entry.get("notes", ())]
+    lines += [f"{'':10} log: {entry['log']}"] if entry.get("log") else []
     return "\n".join(map(printable, lines))

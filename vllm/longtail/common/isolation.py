@@ -8,22 +8,27 @@ import gc
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import tempfile
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import psutil
 
+Key = TypeVar("Key")
 Result = TypeVar("Result")
 
+TIMED_OUT = "the limit of --timeout"
 _DYING_SECONDS = 5
 
 
@@ -42,11 +47,49 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class _Job:
-    index: int
+class _Job(Generic[Key]):
+    key: Key
     process: BaseProcess
     deadline: float
     scratch: tempfile.TemporaryDirectory[str]
+
+
+class Processes(Generic[Key]):
+    """Calls that run at once. Leaving the `with` block ends them."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._running: dict[Any, _Job[Key]] = {}
+
+    def __enter__(self) -> Self:
+        # Otherwise each child's collector would touch, and so copy, the whole heap.
+        gc.freeze()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for connection, job in self._running.items():
+            _end(connection, job)
+        gc.unfreeze()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, key: Key, call: Callable[[], object], log: Path) -> None:
+        """What the process prints is appended to `log`."""
+        connection, job = _start(key, call, self._limits, log)
+        self._running[connection] = job
+
+    def next_result(self) -> tuple[Key, Any]:
+        """Wait for any call to end, and give its key, and its result or `Stopped`."""
+        running = self._running
+        while True:
+            patience = min(job.deadline for job in running.values()) - time.monotonic()
+            ready = wait(list(running), timeout=min(max(patience, 0), 1))
+            for connection, job in running.items():
+                if connection in ready or time.monotonic() >= job.deadline:
+                    result = _collect(connection, job, self._limits)
+                    _end(connection, running.pop(connection))
+                    return job.key, result
 
 
 def run_isolated(
@@ -61,46 +104,32 @@ def run_isolated(
     What the processes print is appended to `log`. Closing the generator ends them.
     """
     waiting = deque(enumerate(inputs))
-    running: dict[Any, _Job] = {}
-    # Otherwise each child's collector would touch, and so copy, the whole heap.
-    gc.freeze()
-    try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                connection, job = _start(function, *waiting.popleft(), limits, log)
-                running[connection] = job
-            patience = min(job.deadline for job in running.values()) - time.monotonic()
-            ready = wait(list(running), timeout=min(max(patience, 0), 1))
-            for connection, job in list(running.items()):
-                if connection in ready or time.monotonic() >= job.deadline:
-                    result = _collect(connection, job, limits)
-                    _end(connection, running.pop(connection))
-                    yield job.index, result
-    finally:
-        for connection, job in running.items():
-            _end(connection, job)
-        gc.unfreeze()
+    with Processes[int](limits) as processes:
+        while waiting or processes:
+            while waiting and len(processes) < jobs:
+                index, value = waiting.popleft()
+                processes.start(index, partial(function, value), log)
+            yield processes.next_result()
 
 
 def _start(
-    function: Callable[[str], object], index: int, value: str, limits: Limits, log: Path
-) -> tuple[Connection, _Job]:
+    key: Key, call: Callable[[], object], limits: Limits, log: Path
+) -> tuple[Connection, _Job[Key]]:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     scratch = tempfile.TemporaryDirectory(
         prefix="vllm-job-", ignore_cleanup_errors=True
     )
     process = context.Process(
-        target=_serve, args=(function, value, sender, limits, scratch.name, log)
+        target=_serve, args=(call, sender, limits, scratch.name, log)
     )
     process.start()
     sender.close()
-    return receiver, _Job(index, process, time.monotonic() + limits.seconds, scratch)
+    return receiver, _Job(key, process, time.monotonic() + limits.seconds, scratch)
 
 
 def _serve(
-    function: Callable[[str], object],
-    value: str,
+    call: Callable[[], object],
     sender: Connection,
     limits: Limits,
     scratch: str,
@@ -112,7 +141,9 @@ def _serve(
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    # In case the parent is killed, and cannot end it.
+    # In case the parent is killed, and cannot end it. The alarm is for a process
+    # that is stuck in native code, where no thread of Python's gets a turn.
+    threading.Thread(target=_end_with_parent, args=[scratch], daemon=True).start()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(int(limits.seconds) + 10)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -120,12 +151,20 @@ def _serve(
         ceiling = psutil.Process().memory_info().data + limits.memory_bytes
         with suppress(ValueError):  # The user's own limit is lower.
             resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
-    sender.send(function(value))
+    sender.send(call())
+
+
+def _end_with_parent(scratch: str) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _collect(connection: Connection, job: _Job, limits: Limits) -> Any:
     if not connection.poll():
-        return Stopped(f"took more than {limits.seconds:g} s, the limit of --timeout")
+        return Stopped(f"took more than {limits.seconds:g} s, {TIMED_OUT}")
     try:
         return connection.recv()
     except (EOFError, OSError):
