@@ -42,20 +42,27 @@ def decode_rows(
 
 
 def few_row_rows(ours: GcnKernels) -> Iterator[Row]:
-    for label, quantization, minimums in (
-        ("4-bit GEMM", shapes.INT4, _MINIMUMS),
-        ("fp16 GEMM", "fp16", _FP16_MINIMUMS),
-    ):
+    for format, minimums in ((shapes.AWQ, _MINIMUMS), (shapes.FP16, _FP16_MINIMUMS)):
+        label = f"{format.name} GEMM"
         for model in shapes.MODELS:
             for name, (_, inner) in model.mlp_matrices.items():
                 for rows in shapes.FEW_ROWS:
-                    estimate = ours.few_row_matmul(model, quantization, inner, rows)
+                    estimate = ours.few_row_matmul(model, format, inner, rows)
                     work = f"{label}, few rows"
                     kind = f"{label}, {shapes.rows_in_words(rows)}"
                     case = f"{model.name} {name}, {rows}"
                     yield Row(work, kind, case, "GB/s", None, estimate, None, minimums)
 
 
+def format_rows(ours: GcnKernels) -> Iterator[Row]:
+    for format, model, _, inner, rows, case in shapes.format_cases():
+        estimate = ours.few_row_matmul(model, format, inner, rows)
+        kind = f"other formats, {shapes.rows_in_words(rows)}"
+        names = "Other formats, few rows", kind, case
+        yield Row(*names, "GB/s", None, estimate, None, _MINIMUMS)
+
+
 def all_rows() -> list[Row]:
     ours = GcnKernels()
-    return [*prefill_rows(ours), *decode_rows(ours), *few_row_rows(ours)]
+    parts = prefill_rows, decode_rows, few_row_rows, format_rows
+    return [row for part in parts for row in part(ours)]

@@ -9,7 +9,7 @@ from benchmarks.counted_kernels import (
     Estimate,
     attention_kernel,
 )
-from benchmarks.shapes import GROUP_SIZE, INT4, INT4_BYTES, Model
+from benchmarks.shapes import GROUP_SIZE, INT4, Format, Model
 from tools.binaries.amdgcn import Kernel
 from tools.kernels import build
 from tools.kernels.executor import LaunchShape
@@ -18,7 +18,6 @@ from vllm.longtail.kernels.testing.matmul import DenseProduct, ExpertProduct, We
 from vllm.longtail.kernels.variants import matmul_variants
 
 _COUNTED_COLUMNS = 32
-_BYTES_PER_WEIGHT = {INT4: INT4_BYTES, "fp16": 2}
 
 
 class GcnKernels(CountedKernels):
@@ -29,11 +28,12 @@ class GcnKernels(CountedKernels):
         self._names = [kernel.name for kernel in self._code]
 
     def few_row_matmul(
-        self, model: Model, quantization: str, inner: int, tokens: int
+        self, model: Model, format: Format, inner: int, tokens: int
     ) -> Estimate:
         """Counted on a narrow slice of the matrix: the whole has the same ratios."""
         experts = (model.experts,) if model.experts else ()
-        weights = Weights(quantization, (*experts, _COUNTED_COLUMNS, inner), GROUP_SIZE)
+        shape = *experts, _COUNTED_COLUMNS, inner
+        weights = Weights(format.quantization, shape, format.group_size)
         if experts:
             ids = weights.routes(tokens, model.top_k, model.experts)
             self._multiply(ExpertProduct(weights, ids))
@@ -46,7 +46,7 @@ class GcnKernels(CountedKernels):
         variant = matmul_variants(weights.format)[self._executor.last_variant(name)]
         kernel = self._code[self._matmul_variant(self._names, variant)]
 
-        needed = matrices * _COUNTED_COLUMNS * inner * _BYTES_PER_WEIGHT[quantization]
+        needed = matrices * _COUNTED_COLUMNS * inner * format.bytes_per_weight
         waves = traffic.busy_blocks * launch.threads // gcn_model.WAVE_SIZE
         iterations = waves * -(-inner // variant.inner)
         # A ragged last iteration may skip some of its dot products, but adds none.

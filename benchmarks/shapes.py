@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
@@ -11,6 +12,26 @@ GROUP_SIZE = 128
 INT4 = "int4 with zeros"
 # For each weight, with its share of a scale and a zero point.
 INT4_BYTES = 0.5 + 2.5 / GROUP_SIZE
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    quantization: str  # as kernels/testing/matmul.py names it
+    group_size: int | None  # None for a whole row
+    bytes_per_weight: float  # in the checkpoint, with its share of a group's scale
+
+
+AWQ = Format("4-bit", INT4, GROUP_SIZE, INT4_BYTES)
+NVFP4 = Format("NVFP4", "nvfp4", 16, 0.5 + 1 / 16)
+FP16 = Format("fp16", "fp16", None, 2)
+OTHER_FORMATS = (
+    NVFP4,
+    Format("MXFP4", "mxfp4", 32, 0.5 + 1 / 32),
+    Format("W4A8", "int4", GROUP_SIZE, 0.5 + 2 / GROUP_SIZE),
+    Format("W8A8", "int8", None, 1),
+    Format("FP8", "fp8", GROUP_SIZE, 1),
+)
 
 
 @dataclass(frozen=True)
@@ -162,6 +183,17 @@ def decode_cases(
     for name, batch in zip(names, batches, strict=True):
         yield name, (*batch, torch.half)
     yield f"{names[0]}, fp8", (*batches[0], torch.float8_e4m3fn)
+
+
+def format_cases() -> Iterator[tuple[Format, Model, int, int, int, str]]:
+    """Each other format at few rows, in a dense layer and in experts with few inputs.
+
+    With the columns, the inner size, the rows, and the case's name.
+    """
+    matrices = (MODELS[0], "gate and up"), (MODELS[1], "down")
+    for format, (model, name), rows in product(OTHER_FORMATS, matrices, FEW_ROWS):
+        case = f"{format.name}, {model.name} {name}, {rows}"
+        yield format, model, *model.mlp_matrices[name], rows, case
 
 
 def rows_in_words(rows: int) -> str:

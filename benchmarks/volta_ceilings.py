@@ -14,7 +14,7 @@ from tools.rehearsal.mocked_machine import MockedMachine
 from tools.rehearsal.v100 import V100, sm70_wheel
 
 CARD = Card("V100", peak_flops=125e12, memory_bandwidth=900e9)
-_BANDWIDTH_TARGET = 900
+_BANDWIDTH_TARGET, _FLOPS_TARGET = 900, 95
 
 
 def prefill_rows(ours: VoltaKernels, v100: MockedMachine) -> Iterator[Row]:
@@ -66,10 +66,24 @@ def matmul_rows(ours: VoltaKernels, few: bool) -> Iterator[Row]:
                     f"4-bit GEMM, {shapes.rows_in_words(rows)}",
                     f"{model.name} {name}, {rows}",
                     "GB/s" if few else "TFLOP/s",
-                    _BANDWIDTH_TARGET if few else 95,
+                    _BANDWIDTH_TARGET if few else _FLOPS_TARGET,
                     ours.matmul(model, columns, inner, rows),
                     None,
                 )
+
+
+def format_rows(ours: VoltaKernels) -> Iterator[Row]:
+    for format, model, columns, inner, rows, case in shapes.format_cases():
+        estimate = ours.matmul(model, columns, inner, rows, format)
+        names = "Other formats, few rows", "other formats, 1 or 8 rows", case
+        yield Row(*names, "GB/s", _BANDWIDTH_TARGET, estimate, None)
+    model = shapes.QWEN_27B
+    for name, sizes in model.mlp_matrices.items():
+        for rows in shapes.MANY_ROWS:
+            estimate = ours.matmul(model, *sizes, rows, shapes.NVFP4)
+            work = "NVFP4 GEMM, many rows"
+            case = f"{model.name} {name}, {rows}"
+            yield Row(work, work, case, "TFLOP/s", _FLOPS_TARGET, estimate, None)
 
 
 def all_rows() -> list[Row]:
@@ -78,7 +92,8 @@ def all_rows() -> list[Row]:
     with MockedMachine(Machine(V100, sm70_wheel())) as v100:
         parts = (prefill_rows(ours, v100), decode_rows(ours, v100))
         delta = gated_delta_ceilings.rows(ours.gated_delta(), v100)
-        for part in (*parts, delta, *(matmul_rows(ours, few) for few in (True, False))):
+        matmuls = (matmul_rows(ours, few) for few in (True, False))
+        for part in (*parts, delta, *matmuls, format_rows(ours)):
             for row in part:
                 announce(f"{row.work}: {row.case}")
                 rows.append(row)

@@ -12,7 +12,7 @@ from benchmarks.counted_kernels import (
 )
 from benchmarks.gated_delta_ceilings import OurKernels
 from benchmarks.sass_model import bound_loop, prefetch_distance, resident_warps
-from benchmarks.shapes import FEW_ROWS, GROUP_SIZE, INT4, INT4_BYTES, Model
+from benchmarks.shapes import AWQ, FEW_ROWS, GROUP_SIZE, Format, Model
 from tools.binaries.sass import Kernel, disassemble
 from tools.kernels import build
 from tools.kernels.executor import LaunchShape, Traffic
@@ -30,35 +30,38 @@ class VoltaKernels(CountedKernels):
         super().__init__("volta")
         self._sass = disassemble(build.build_for_sm70(), find_toolkit().cuobjdump)
         self._names = [kernel.name for kernel in self._sass]
-        self._counted: dict[tuple[Variant, int, int], Traffic] = {}
+        self._counted: dict[tuple[Format, Variant, int, int], Traffic] = {}
 
     def gated_delta(self) -> OurKernels:
         return OurKernels(self._sass)
 
-    def matmul(self, model: Model, columns: int, inner: int, rows: int) -> Estimate:
-        """4-bit weights with zero points. `rows` counts those that meet one matrix."""
-        variant, launch = self._launch_at_full_size(model, columns, inner, rows)
+    def matmul(
+        self, model: Model, columns: int, inner: int, rows: int, format: Format = AWQ
+    ) -> Estimate:
+        """`rows` counts those that meet one matrix."""
+        variant, launch = self._launch_at_full_size(format, model, columns, inner, rows)
         kernel = self._sass[self._matmul_variant(self._names, variant)]
         blocks = -(-rows // variant.rows) * launch.grid[1]
         warps = blocks * launch.threads // _WARP_SIZE
         iterations = warps * -(-inner // variant.inner)
         if rows > max(FEW_ROWS):
-            conflicts = self._count(variant, variant.rows, GROUP_SIZE).bank_conflicts
+            traffic = self._count(format, variant, variant.rows, GROUP_SIZE)
             flops = 2 * rows * columns * inner
-            return _estimate(kernel, launch, flops / iterations, conflicts)
+            return _estimate(kernel, launch, flops / iterations, traffic.bank_conflicts)
 
-        traffic = self._count(variant, rows, inner)
-        work = columns * inner * INT4_BYTES / iterations
+        traffic = self._count(format, variant, rows, inner)
+        work = columns * inner * format.bytes_per_weight / iterations
         read = traffic.loaded_sectors * SECTOR_BYTES
         return replace(
             _estimate(kernel, launch, work, traffic.bank_conflicts),
-            read_ratio=read / (_COUNTED_COLUMNS * inner * INT4_BYTES),
+            read_ratio=read / (_COUNTED_COLUMNS * inner * format.bytes_per_weight),
         )
 
-    def _count(self, variant: Variant, rows: int, inner: int) -> Traffic:
+    def _count(self, format: Format, variant: Variant, rows: int, inner: int) -> Traffic:
         """The traffic to a narrow slice of a matrix: the whole has the same ratios."""
-        if (key := (variant, rows, inner)) not in self._counted:
-            weights = Weights(INT4, (_COUNTED_COLUMNS, inner), GROUP_SIZE)
+        if (key := (format, variant, rows, inner)) not in self._counted:
+            shape = _COUNTED_COLUMNS, inner
+            weights = Weights(format.quantization, shape, format.group_size)
             self._multiply(DenseProduct(weights, rows), variant.name)
             self._counted[key] = self._executor.traffic("weight_only_matmul")
         return self._counted[key]
@@ -72,13 +75,15 @@ class VoltaKernels(CountedKernels):
         return _estimate(kernel, launch, work / iterations, traffic.bank_conflicts)
 
     def _launch_at_full_size(
-        self, model: Model, columns: int, inner: int, rows: int
+        self, format: Format, model: Model, columns: int, inner: int, rows: int
     ) -> tuple[Variant, LaunchShape]:
         """It is recorded and not run, so the tensors need no values."""
         experts = (model.experts,) if model.experts else ()
-        panels = (*experts, columns // 32)
-        weight = torch.empty(*panels, inner // 32, 32, 4, dtype=torch.int32)
-        scales = torch.empty(*panels, inner // GROUP_SIZE, 32, dtype=torch.half)
+        panel = Weights(format.quantization, (32, inner), format.group_size)
+        weight, scales = (
+            each.new_empty(*experts, columns // 32, *each.shape[1:])
+            for each in panel.tensors[:2]
+        )
         op, routes, routing = "weight_only_matmul", rows, []
         if experts:
             # Few rows: that many tokens. Many: that many for every expert.
@@ -86,11 +91,12 @@ class VoltaKernels(CountedKernels):
                 rows = rows * model.experts // model.top_k
             routing = [torch.empty(rows, model.top_k, dtype=torch.int32)]
             op, routes = "expert_matmul", rows * model.top_k
-        x, output = scales.new_empty(rows, inner), scales.new_empty(routes, columns)
-        weights = "int4", weight, scales, None, GROUP_SIZE
+        x = torch.empty(rows, inner, dtype=torch.half)
+        output = x.new_empty(routes, columns)
+        weights = panel.format, weight, scales, None, panel.group_size
         with self._executor.recording():
             getattr(torch.ops.longtail, op)(output, x, *weights, *routing)
-        variant = matmul_variants("int4")[self._executor.last_variant(op)]
+        variant = matmul_variants(panel.format)[self._executor.last_variant(op)]
         return variant, self._executor.last_shape(op)
 
 

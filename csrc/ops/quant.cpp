@@ -32,7 +32,8 @@ const Element* contiguous(const char* name, const Tensor& tensor, const Tensor& 
 struct Packing {
   ScalarType type;
   int pieces_per_step;
-  bool takes_zeros;
+  bool takes_zeros = false;
+  ScalarType scale_type = ScalarType::Half;
 };
 
 // Nothing for weights that stay as the checkpoint has them.
@@ -42,8 +43,10 @@ std::optional<Packing> packing_of(Format format) {
       return Packing{.type = ScalarType::Int, .pieces_per_step = 1, .takes_zeros = true};
     case Format::kInt8:
       return Packing{.type = ScalarType::Byte, .pieces_per_step = 2, .takes_zeros = true};
+    case Format::kFp4:
+      return Packing{.type = ScalarType::Int, .pieces_per_step = 1, .scale_type = ScalarType::Short};
     case Format::kFp8:
-      return Packing{.type = ScalarType::Float8_e4m3fn, .pieces_per_step = 2, .takes_zeros = false};
+      return Packing{.type = ScalarType::Float8_e4m3fn, .pieces_per_step = 2};
     case Format::kFp16:
       return std::nullopt;
   }
@@ -51,11 +54,18 @@ std::optional<Packing> packing_of(Format format) {
 }
 
 void set_groups(Weights& weights, int64_t group_size) {
+  if (weights.format == Format::kFp4) {
+    STD_TORCH_CHECK(group_size == kStepSize / 2 || group_size == kStepSize,
+                    "group_size must be 16 or 32 for fp4 weights, not ", group_size);
+    weights.scale_rows = kColumnScaleRows + ceil_div(weights.inner, 2 * int(group_size));
+    weights.group_shift = group_size == kStepSize;
+    return;
+  }
   const bool is_per_channel = group_size >= weights.inner;
   STD_TORCH_CHECK(is_per_channel || (group_size >= kStepSize && std::has_single_bit(size_t(group_size))),
                   "group_size must be a power of two from ", kStepSize,
                   ", or the whole inner dimension, not ", group_size);
-  weights.groups = int(ceil_div<int64_t>(weights.inner, group_size));
+  weights.scale_rows = int(ceil_div<int64_t>(weights.inner, group_size));
   weights.group_shift = is_per_channel ? kOneGroup : std::countr_zero(size_t(group_size / kStepSize));
 }
 
@@ -90,9 +100,10 @@ Weights describe_weights(const Tensor& peer, const std::string& format, const Te
   weights.data = contiguous<Half8>("weight", weight, peer, packing->type, experts,
                                    {weights.panels(), pieces, kPanelColumns, piece_size});
   set_groups(weights, group_size);
-  const std::vector<int64_t> per_group{weights.panels(), weights.groups, kPanelColumns};
+  const std::vector<int64_t> per_group{weights.panels(), weights.scale_rows, kPanelColumns};
   STD_TORCH_CHECK(scales, "quantized weights need scales");
-  weights.scales = contiguous<Half>("scales", *scales, peer, ScalarType::Half, experts, per_group);
+  weights.scales = contiguous<Half>("scales", *scales, peer, packing->scale_type, experts, per_group,
+                                    weights.format == Format::kFp4 ? sizeof(float) : sizeof(Half));
   to_int(scales->numel(), "the number of scales");
   if (zeros) {
     STD_TORCH_CHECK(packing->takes_zeros, format, " weights take no zeros");

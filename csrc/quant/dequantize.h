@@ -25,6 +25,15 @@ struct DequantizeParams {
   Weights weights;
 };
 
+// Each product is rounded once.
+LT_DEVICE Half8 times_float(Half8 values, float scale) {
+  const auto two = [&](Half2 pair) {
+    return arch::pack_halves(arch::to_float(Half{uint16_t(pair)}) * scale,
+                             arch::to_float(Half{uint16_t(pair >> 16)}) * scale);
+  };
+  return {{two(values.low.low), two(values.low.high)}, {two(values.high.low), two(values.high.high)}};
+}
+
 // Grid: (each stage of each panel). Packed weights are contiguous across the
 // columns and the output along them, so shared memory turns the tile.
 template <class Tile>
@@ -40,8 +49,12 @@ void dequantize(const DequantizeParams params) {
   const ColumnReader<Tile> reader(weights, 0, panel, team.lane);
   const PackedColumn<Tile> packed[] = {
       reader.fetch(weights, first_step + team.first_step(), weights.inner)};
+  // The library's sums would overflow fp16 if this scale were left until after them.
+  constexpr bool kIsScaled = kIsFp4<typename Tile::Format>;
+  const float scale = kIsScaled ? load_column_scale(weights, 0, panel * kPanelColumns + team.lane) : 1;
   for_each_chunk(weights, packed, first_step, team.first_step(), [&](int chunk, const auto& values) {
-    arch::store_shared(&shared[team.lane][chunk], values[0]);
+    arch::store_shared(&shared[team.lane][chunk],
+                       kIsScaled ? times_float(values[0], scale) : values[0]);
   });
   arch::block_barrier();  // the tile is unpacked
 

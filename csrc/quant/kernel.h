@@ -12,6 +12,20 @@
 
 namespace longtail::quant {
 
+// Ahead of the main loop, so that the end of a block does not wait for memory.
+template <class Tile>
+LT_DEVICE void stage_column_scales(const Weights& weights, int expert, int first_column,
+                                   typename Tile::SharedMemory& shared) {
+  LT_UNROLL
+  for (int first = 0; first < Tile::kColumns; first += Tile::kThreads) {
+    const unsigned column = first + arch::thread_index();
+    if (column >= Tile::kColumns) return;
+    Float2& pair = shared.column_scales[column / 2];
+    arch::store_shared(column % 2 ? &pair.y : &pair.x,
+                       load_column_scale(weights, expert, first_column + column));
+  }
+}
+
 // Adds up the teams' sums for one band of rows, in a fixed order, and writes them.
 template <class Tile>
 LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int first_row,
@@ -28,6 +42,10 @@ LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int
     for (int along = 0; along < Tile::kTeamsAlong; ++along) {
       const Float2 part = arch::load_shared(&shared.sums[along].band[row][pair]);
       sum = {sum.x + part.x, sum.y + part.y};
+    }
+    if constexpr (kIsFp4<typename Tile::Format>) {
+      const Float2 scales = arch::load_shared(&shared.column_scales[pair]);
+      sum = {sum.x * scales.x, sum.y * scales.y};
     }
     if (Tile::kSplits && params.splits.sums) {
       arch::store_global(split_sum(params, arch::block_index().z, output_row, column), sum, exists);
@@ -64,6 +82,9 @@ LT_DEVICE void multiply_tile(const MatmulParams& params, const BlockRows& rows, 
   }
   InputMover<Tile> inputs(params, rows, arch::thread_index());
   inputs.fetch(begin, inner_end);
+  if constexpr (kIsFp4<typename Tile::Format>) {
+    stage_column_scales<Tile>(weights, rows.expert(), first_column, shared);
+  }
 
   // The next stage travels while this one is multiplied. With two buffers, one
   // barrier both publishes this stage's and frees the other.

@@ -27,6 +27,7 @@ auto with_format(Format format, Visit visit) {
   switch (format) {
     case Format::kInt4: return visit(Int4{});
     case Format::kInt8: return visit(Int8{});
+    case Format::kFp4: return visit(Fp4{});
     case Format::kFp8: return visit(Fp8{});
     case Format::kFp16: return visit(Fp16{});
   }

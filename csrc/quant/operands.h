@@ -68,6 +68,14 @@ LT_DEVICE bool begins_group(const Weights& weights, int step) {
   return (step & ((1 << weights.group_shift) - 1)) == 0;
 }
 
+// Of fp4 weights. Zero past the last panel.
+LT_DEVICE float load_column_scale(const Weights& weights, int expert, unsigned column) {
+  const int panel = column / kPanelColumns;
+  const unsigned first = unsigned(expert * weights.panels() + panel) * weights.scale_rows;
+  const auto* scales = reinterpret_cast<const float*>(weights.scales + first * kPanelColumns);
+  return arch::load_global(scales + column % kPanelColumns, panel < weights.panels());
+}
+
 // No two lanes need the same weight, so weights skip shared memory.
 template <class Tile>
 class ColumnReader {
@@ -82,7 +90,8 @@ class ColumnReader {
       exists_ = panel < weights.panels();
       data_ = weights.data + uint64_t(index) * (weights.steps() * Format::kPieces * kPanelColumns) +
               column;
-      first_group_ = index * weights.groups * kPanelColumns + column;
+      first_group_ = index * weights.scale_rows * kPanelColumns + column;
+      if constexpr (kIsFp4<Format>) first_group_ += kColumnScaleRows * kPanelColumns;
     } else {
       const int64_t index = int64_t(expert) * weights.columns + panel * kPanelColumns + column;
       exists_ = panel * kPanelColumns + column < weights.columns;
@@ -137,7 +146,7 @@ LT_DEVICE void for_each_chunk(const Weights& weights,
     LT_UNROLL
     for (int index = 0; index < Tile::kColumnsPerLane; ++index) {
       if (step == 0 || begins_group(weights, stage_step + first_step + step)) {
-        scales[index] = columns[index].scales[step].bits * kBoth;
+        scales[index] = columns[index].scales[step].bits * (kIsFp4<Format> ? 1 : kBoth);
         zeros[index] = weights.zeros ? columns[index].zeros[step] : Format::kSymmetricZero;
       }
     }
@@ -146,8 +155,11 @@ LT_DEVICE void for_each_chunk(const Weights& weights,
       Half8 operands[Tile::kColumnsPerLane];
       LT_UNROLL
       for (int index = 0; index < Tile::kColumnsPerLane; ++index) {
-        operands[index] =
-            Format::chunk(columns[index].pieces[step], chunk, scales[index], zeros[index]);
+        Half2 scale = scales[index];
+        if constexpr (kIsFp4<Format>) {
+          scale = Fp4::scale_of(scale, weights.group_shift, stage_step + first_step + step, chunk);
+        }
+        operands[index] = Format::chunk(columns[index].pieces[step], chunk, scale, zeros[index]);
       }
       multiply((first_step + step) * kChunksPerStep + chunk, operands);
     }

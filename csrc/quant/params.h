@@ -10,6 +10,9 @@
 // A step has one piece of 4-bit codes, or two of 8-bit ones. So neighbouring
 // lanes load contiguous bytes, and each lane gets a column that it multiplies.
 // fp16 weights stay as the checkpoint has them: [expert][column][inner].
+//
+// An fp4 scale is a byte, so two neighbouring groups share the 16 bits above.
+// Each panel's scales begin with an fp32 scale for each of its columns.
 #pragma once
 
 #include "arch/types.h"
@@ -18,6 +21,8 @@ namespace longtail::quant {
 
 constexpr int kPanelColumns = 32;
 constexpr int kStepSize = 32;
+// The rows of 16 bits that fp4's column scales take, ahead of a panel's groups.
+constexpr int kColumnScaleRows = sizeof(float) / sizeof(Half);
 // The most rows that the few-row kernel takes.
 constexpr int kMaxFewRows = 16;
 
@@ -26,8 +31,9 @@ constexpr int kMaxFewerRows = 4;
 
 // A switch on the format has no default, so that a new format cannot be left out.
 #pragma GCC diagnostic error "-Wswitch"
-enum class Format { kInt4, kInt8, kFp8, kFp16 };
-constexpr Format kFormats[] = {Format::kInt4, Format::kInt8, Format::kFp8, Format::kFp16};
+enum class Format { kInt4, kInt8, kFp4, kFp8, kFp16 };
+constexpr Format kFormats[] = {Format::kInt4, Format::kInt8, Format::kFp4, Format::kFp8,
+                               Format::kFp16};
 
 struct Weights {
   Format format;
@@ -35,8 +41,8 @@ struct Weights {
   const Half* scales;    // null for fp16
   const uint8_t* zeros;  // null if symmetric
   int inner, columns;
-  int groups;
-  int group_shift;  // step >> group_shift is the step's group
+  int scale_rows;   // of a panel
+  int group_shift;  // step >> group_shift is the step's group, or for fp4 its pair of groups
 
   LT_ANYWHERE int steps() const { return ceil_div(inner, kStepSize); }
   LT_ANYWHERE int panels() const { return ceil_div(columns, kPanelColumns); }

@@ -25,6 +25,14 @@ struct TileSizes {
   int min_split_inner = 0;
 };
 
+// Only fp4 has these. As a base class they cost the other formats nothing.
+template <int columns>
+struct ColumnScales {
+  Float2 column_scales[columns / 2];
+};
+template <>
+struct ColumnScales<0> {};
+
 // `Shape` has kSizes. It is a type, so that its name is part of the kernel's in a profile.
 template <class WeightFormat, class Shape, int rows = Shape::kSizes.rows>
 struct Tiling {
@@ -57,9 +65,11 @@ struct Tiling {
     Float2 band[kRowsPerBand][kPairsPerRow];
     Float2 spare[16 - (kRowsPerBand * kPairsPerRow + 8) % 16];  // the next team is 16 banks on
   };
-  union SharedMemory {
-    InputTile inputs[2];
-    TeamSums sums[kTeamsAlong];
+  struct SharedMemory : ColumnScales<kIsFp4<Format> ? kColumns : 0> {
+    union {
+      InputTile inputs[2];
+      TeamSums sums[kTeamsAlong];
+    };
   };
 
   static_assert(kRows % kRowsPerBand == 0 && kColumns % kPanelColumns == 0);

@@ -40,6 +40,10 @@ def test_4_bit_gemm_meets_its_targets(ours, few):
     assert [row.misses for row in volta_ceilings.matmul_rows(ours, few)] == [[]] * 16
 
 
+def test_the_other_formats_meet_their_targets(ours):
+    assert [row.misses for row in volta_ceilings.format_rows(ours)] == [[]] * 24
+
+
 def test_a_miss_is_reported(prefill):
     assert "200: MISSED (shared pipe)" in report([replace(prefill[0], target=200)])
 

@@ -8,7 +8,9 @@ import torch
 from tests.kernels.checks import assert_within_bound, check_product, guarded
 from tests.support.parameters import tiered
 from tools.kernels.executor import Order
-from vllm.longtail.kernels.packing import FORMATS, pack
+from vllm.longtail.kernels import matmul
+from vllm.longtail.kernels.packing import FORMATS, pack, unpack
+from vllm.longtail.kernels.testing.errors import relative_error
 from vllm.longtail.kernels.testing.matmul import (
     QUANTIZATIONS,
     DenseProduct,
@@ -19,7 +21,7 @@ from vllm.longtail.kernels.testing.seeded import Seeded
 from vllm.longtail.kernels.variants import matmul_variants
 
 ROWS_OF_EACH_TILING = [3, 13, 29, 70]
-ONE_OF_EACH_FORMAT = ["int4 with zeros", "int8", "fp8", "fp16"]
+ONE_OF_EACH_FORMAT = ["int4 with zeros", "int8", "nvfp4", "fp8", "fp16"]
 
 
 def check_dense(weights, rows, with_bias=False, **options):
@@ -58,9 +60,12 @@ def test_every_variant_with_experts(device, name):
         check_experts(weights, ids, second_layer=True, variant=variant.name)
 
 
-def test_every_variant_with_fewer_rows(device):
-    for variant in matmul_variants("int4").values():
-        weights = Weights("int4 with zeros", (40, variant.inner + 40), 64, device)
+@pytest.mark.parametrize(
+    "name", tiered(["int4 with zeros", "mxfp4"], ["int4 with zeros"])
+)
+def test_every_variant_with_fewer_rows(device, name):
+    for variant in matmul_variants(QUANTIZATIONS[name].format).values():
+        weights = Weights(name, (40, variant.inner + 40), 64, device)
         for rows in variant.fewer_rows:
             check_dense(weights, rows, variant=variant.name)
             check_dense(weights, rows + 1, variant=variant.name)
@@ -154,6 +159,61 @@ def test_outlier_activations(device, name, rows):
     product = DenseProduct(Weights(name, (64, 512), 128, device), rows)
     product.input[:, ::97] *= 300
     check_product(product)
+
+
+@pytest.mark.parametrize("name", ["int8", "nvfp4", "mxfp4", "fp8"])
+@pytest.mark.parametrize(
+    ("magnitude", "outlier"), [(2.0**-12, 60000), (2.0**-6, 8000), (16, 1)]
+)
+def test_scales_and_activations_at_the_ends_of_their_ranges(
+    device, name, magnitude, outlier
+):
+    """From scales of 1e-6, and global scales of 2e-7, to weights in the hundreds."""
+    weights = Weights(name, (40, 512), 128, device, magnitude=magnitude)
+    product = DenseProduct(weights, 3)
+    product.input[:, 5::197] = outlier
+    expected = product.reference(torch.double)
+    for variant in (None, *matmul.twin_names(weights.format, for_experts=False)):
+        output = product.new_output()
+        matmul.linear(*product.arguments(output), variant=variant)
+        assert relative_error(output, expected) < 0.002, f"inaccurate {variant}"
+
+
+@pytest.mark.parametrize(
+    ("scales", "global_scale", "group_size"),
+    [
+        (torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn), 3e-9, 16),
+        (torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn), 20.0, 16),
+        (torch.arange(90, 115, dtype=torch.uint8).view(torch.float8_e8m0fnu), 1, 32),
+    ],
+)
+def test_fp4_is_exact_for_every_code_and_scale(device, scales, global_scale, group_size):
+    """A column has all the scales, and each column has a code of its own."""
+    inner = len(scales) * group_size
+    codes = torch.arange(16, dtype=torch.uint8)[:, None].expand(16, inner)
+    factor = torch.tensor(float(global_scale))
+    packed = pack(codes, scales.expand(16, -1), None, "fp4", factor)
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    # A row for each group, which lifts its small weights into fp16's range.
+    gain = 1.0 if global_scale > 1 else 2.0**15
+    x = torch.zeros(len(scales), inner, dtype=torch.half)
+    x[range(len(scales)), range(3, inner, group_size)] = gain
+    expected = scales.float()[:, None] * torch.cat([values, -values]) * gain * factor
+    output = x.new_empty(expected.shape, device=device)
+    weights = packed.weight.to(device), packed.scales.to(device), None, group_size
+    torch.ops.longtail.weight_only_matmul(output, x.to(device), "fp4", *weights)
+    assert torch.equal(output.cpu(), expected.half()), "inaccurate fp4"
+
+
+@pytest.mark.parametrize(("format", "middle"), [("int4", 8), ("int8", 128)])
+def test_signed_codes_are_packed_as_their_unsigned_ones(format, middle):
+    codes = torch.arange(-middle, middle).repeat(8, 4).to(torch.int8)
+    scales, zeros = torch.ones(8, 1), torch.arange(-4, 4, dtype=torch.int8)[:, None]
+    for points in (None, zeros):
+        packed = pack(codes, scales, points, format)
+        tensors = packed.weight, packed.scales, packed.zeros
+        values = unpack(format, *tensors, codes.size(1), *codes.shape)
+        assert torch.equal(values, codes.half() - (0 if points is None else points))
 
 
 def test_sums_pass_fp16s_range_on_the_way(device):
@@ -272,6 +332,7 @@ def test_matmul_opcheck(device):
         (1, lambda t: t[:, :60], "input's width must be a multiple of 8, not 60"),
         (2, lambda _: "fp16", "fp16 weights take no scales"),
         (2, lambda _: "int8", "weight must have dtype Byte, not Int"),
+        (2, lambda _: "fp4", "scales must have dtype Short, not Half"),
         (2, lambda _: "int3", f"format must be one of {', '.join(FORMATS)}, not int3"),
         (3, lambda t: t.view(torch.uint8), "weight must have dtype Int, not Byte"),
         (4, lambda t: None, "quantized weights need scales"),
@@ -301,3 +362,29 @@ def test_packing_refuses_what_would_come_out_wrong(code, scale, message):
     codes = torch.full((8, 32), code).to(torch.float8_e4m3fn)
     with pytest.raises(ValueError, match=message):
         pack(codes, torch.full((8, 1), scale), None, "fp8")
+
+
+@pytest.mark.parametrize(
+    ("code", "scale", "global_scale", "message"),
+    [
+        (16, 1.0, 1.0, "does not fit the 4 bits"),
+        (1, torch.nan, 1.0, "is NaN"),
+        (1, 1.0, torch.inf, "too large"),
+        (1, 2.0**14, 1.0, "too large"),
+        (1, -1.0, 1.0, "negative"),
+        (1, 1.1, 1.0, "E4M3 or E8M0"),
+    ],
+)
+def test_packing_refuses_fp4_that_would_come_out_wrong(
+    code, scale, global_scale, message
+):
+    codes = torch.full((8, 32), code, dtype=torch.uint8)
+    with pytest.raises(ValueError, match=message):
+        pack(codes, torch.full((8, 2), scale), None, "fp4", torch.tensor(global_scale))
+
+
+def test_fp4_takes_only_its_own_groups(device):
+    product = DenseProduct(Weights("nvfp4", (32, 64), device=device), 1)
+    product.weights.group_size = 64
+    with pytest.raises(RuntimeError, match="must be 16 or 32 for fp4 weights, not 64"):
+        product.run(product.new_output())

@@ -15,6 +15,18 @@ MUTATIONS = {
         "arch::block_barrier();  // the tile is unpacked",
         "",
     ),
+    "two of fp4's signs change places": (
+        "test_dequantize_is_exact",
+        "quant/formats.h",
+        "word << (pair - 1), kSign",
+        "word << (4 - pair), kSign",
+    ),
+    "NVFP4's second group takes the first one's scale": (
+        "test_fp4_is_exact",
+        "quant/formats.h",
+        "step & 1 : chunk / 2",
+        "step & 1 : 0",
+    ),
     "a split runs into the next": (
         "test_splits_add_up",
         "quant/kernel.h",

@@ -32,6 +32,14 @@ def test_splits_add_up(device, variants, group_size, rows):
         check_product(DenseProduct(weights, rows, with_bias=True), variant=variant)
 
 
+@pytest.mark.parametrize("name", tiered(["nvfp4", "mxfp4"], ["mxfp4"]))
+def test_splits_of_fp4_add_up(device, variants, name):
+    """Each is scaled by its column before the bias is added."""
+    product = DenseProduct(Weights(name, SHAPE, device=device), 9, with_bias=True)
+    for variant in variants:
+        check_product(product, variant=variant.replace("int4", "fp4"))
+
+
 def test_splits_add_up_over_many_columns(device, variants):
     product = DenseProduct(Weights("int4", (520, 2048), 128, device), 2)
     check_product(product, variant=variants[0])

@@ -76,7 +76,7 @@ struct Rows16 {
       .columns_per_lane = 2,
       .teams_across = 2,
       .teams_along = 8,
-      .fewer_rows = {kIsInt4<Format> ? 8 : 0},
+      .fewer_rows = {kHas4Bits<Format> ? 8 : 0},
   };
 };
 
@@ -87,11 +87,11 @@ struct Rows32 {
   static constexpr TileSizes kSizes{
       .rows = 32,
       .team_lanes = kTeamLanes,
-      .columns_per_lane = Format::kPieces == 1 ? 3 : 2,
+      .columns_per_lane = kHas4Bits<Format> ? 3 : 2,
       .teams_across = 4,
       .teams_along = 4,
-      .fewer_rows = {kIsInt4<Format> ? 8 : 0, 16, 24},
-      .min_split_inner = kIsInt4<Format> ? 512 : 0,
+      .fewer_rows = {kHas4Bits<Format> ? 8 : 0, 16, 24},
+      .min_split_inner = kHas4Bits<Format> ? 512 : 0,
   };
 };
 
@@ -147,7 +147,7 @@ Variant default_variant(const MatmulParams& params, int rows, int multiprocessor
     if (are_short_experts(params, kTiled<Format, Rows8>)) {
       if (rows <= 1) return kTiled<Format, Rows1Wide>;
       if (rows <= 8) return kTiled<Format, Rows4Wide>;
-      if (kIsInt4<Format>) return wide;
+      if (kHas4Bits<Format>) return wide;
     }
     if (rows <= 1) return kTiled<Format, Rows1>;
     if (rows <= 2) return kTiled<Format, Rows2>;
@@ -160,7 +160,7 @@ Variant default_variant(const MatmulParams& params, int rows, int multiprocessor
     if (rows <= kMaxFewRows) return kFewRows<FewRows16>;
   }
   const bool wide_fills =
-      kIsInt4<Format> && params.routing.experts == 0
+      kHas4Bits<Format> && params.routing.experts == 0
           ? wide.split_plan(params, multiprocessors).fill_percent >= kNarrowPercent
           : wide.blocks(params) >= 2 * multiprocessors;
   return rows > 16 && wide_fills ? wide : kTiled<Format, Rows16>;

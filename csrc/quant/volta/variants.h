@@ -54,14 +54,14 @@ struct Rows32 {
       .team_lanes = mma884::kLanes,
       .teams_along = 8,
       .steps_per_team = max_of(1, 2 / Format::kPieces),
-      .fewer_rows = {kIsInt4<Format> ? 24 : 0},
+      .fewer_rows = {kHas4Bits<Format> ? 24 : 0},
   };
 };
 
 // Many rows are bound by the tensor cores, if each input fragment that is read
 // from shared memory meets two panels. Wider weights leave registers for one.
 template <class Format>
-constexpr int kPanelsForManyRows = Format::kPieces == 1 ? 2 : 1;
+constexpr int kPanelsForManyRows = kHas4Bits<Format> ? 2 : 1;
 
 template <class Format>
 struct Rows64Wide {
@@ -73,7 +73,7 @@ struct Rows64Wide {
       .teams_across = 4,
       .steps_per_team = 2,
       .resident_blocks = 2,
-      .fewer_rows = {kIsInt4<Format> ? 16 : 0, 32},  // for an expert's last tile
+      .fewer_rows = {kHas4Bits<Format> ? 16 : 0, 32},  // for an expert's last tile
   };
 };
 
@@ -127,25 +127,26 @@ std::vector<Variant> all_variants() {
   std::vector<Variant> variants{kTiled<Format, Rows8>,      kTiled<Format, Rows8Wide>,
                                 kTiled<Format, Rows16>,     kTiled<Format, Rows32>,
                                 kTiled<Format, Rows64Wide>, kTiled<Format, Rows64Deep>};
-  if constexpr (kIsInt4<Format>) {
+  if constexpr (kHas4Bits<Format>) {
     variants.insert(variants.end(), {kTiled<Format, Rows48Split>, kTiled<Format, Rows56Split>});
   }
   return variants;
 }
 
 // For a dense layer of over 16 rows: the first of these that fills the card, or else the fullest.
-inline Variant default_dense_int4(const MatmulParams& params, int multiprocessors) {
+template <class Format>
+Variant default_dense_4_bit(const MatmulParams& params, int multiprocessors) {
   const auto fill = [&](const Variant& variant) {
     return min_of(kFullPercent, variant.split_plan(params, multiprocessors).fill_percent);
   };
-  const Variant wide = kTiled<Int4, Rows64Wide>;
+  const Variant wide = kTiled<Format, Rows64Wide>;
   const int needed = ceil_div(params.rows, kMaxBandRows) * kMaxBandRows;
   const int padding = ceil_div(params.rows, wide.tile.rows) * wide.tile.rows - needed;
   const bool has_pairs = wide.blocks(params) >= 2 * multiprocessors;  // two blocks fit on each
   if (has_pairs && fill(wide) == kFullPercent && padding <= needed / 5) return wide;
-  const Variant first = kTiled<Int4, Rows48Split>, second = kTiled<Int4, Rows56Split>;
+  const Variant first = kTiled<Format, Rows48Split>, second = kTiled<Format, Rows56Split>;
   const Variant split = fill(first) >= fill(second) ? first : second;
-  return fill(split) >= kNarrowPercent ? split : kTiled<Int4, Rows32>;
+  return fill(split) >= kNarrowPercent ? split : kTiled<Format, Rows32>;
 }
 
 // `rows` counts those that meet one matrix.
@@ -154,12 +155,12 @@ Variant default_variant(const MatmulParams& params, int rows, int multiprocessor
   const Variant wide = kTiled<Format, Rows64Wide>;
   if (are_short_experts(params, kTiled<Format, Rows8>)) {
     if (rows <= 8) return kTiled<Format, Rows8Wide>;
-    if (kIsInt4<Format> || rows > 32) return wide;
+    if (kHas4Bits<Format> || rows > 32) return wide;
   }
   if (rows <= 8) return kTiled<Format, Rows8>;
   if (rows <= 16) return kTiled<Format, Rows16>;
-  if (kIsInt4<Format> && params.routing.experts == 0) {
-    return default_dense_int4(params, multiprocessors);
+  if constexpr (kHas4Bits<Format>) {
+    if (params.routing.experts == 0) return default_dense_4_bit<Format>(params, multiprocessors);
   }
   if (rows <= 32) return kTiled<Format, Rows32>;
   return wide.blocks(params) >= 2 * multiprocessors ? wide : kTiled<Format, Rows64Deep>;

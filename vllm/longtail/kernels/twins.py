@@ -148,7 +148,7 @@ def _dequantize(
     columns: int,
     inner: int,
 ) -> Tensor:
-    matrix = scales.new_empty(columns, inner)
+    matrix = scales.new_empty(columns, inner, dtype=torch.half)
     torch.ops.longtail.dequantize(matrix, format, weight, scales, zeros, group_size)
     return matrix
 

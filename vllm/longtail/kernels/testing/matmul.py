@@ -13,6 +13,7 @@ Tensor = torch.Tensor
 
 # What an output holds before a call.
 UNTOUCHED = 7.0
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Quantization:
     format: str  # as the ops name it
     bits: int
     has_zeros: bool = False
+    group_size: int | None = None  # if it allows no other
 
 
 QUANTIZATIONS = {
@@ -27,13 +29,18 @@ QUANTIZATIONS = {
     "int4 with zeros": Quantization(format="int4", bits=4, has_zeros=True),
     "int8": Quantization(format="int8", bits=8),
     "int8 with zeros": Quantization(format="int8", bits=8, has_zeros=True),
+    "mxfp4": Quantization(format="fp4", bits=4, group_size=32),
+    "nvfp4": Quantization(format="fp4", bits=4, group_size=16),
     "fp8": Quantization(format="fp8", bits=8),
     "fp16": Quantization(format="fp16", bits=16),
 }
 
 
 class Weights(Seeded):
-    """`shape` is (columns, inner), after the number of experts if there are any."""
+    """`shape` is (columns, inner), after the number of experts if there are any.
+
+    The largest weights are a few times `magnitude`.
+    """
 
     def __init__(
         self,
@@ -42,26 +49,41 @@ class Weights(Seeded):
         group_size: int | None = None,
         device: str = "cpu",
         seed: int = 0,
+        magnitude: float = 1,
     ) -> None:
         super().__init__(device, seed)
         kind = QUANTIZATIONS[quantization]
         self.format, self.shape = kind.format, shape
-        self.group_size = group_size or shape[-1]
+        self.group_size = kind.group_size or group_size or shape[-1]
         # The weight, scales and zeros, as the ops take them.
         self.tensors: tuple[Any, Any, Any]
+        self._scales = self._zeros = self._global_scales = None
         if kind.format == "fp16":
-            self._codes, self._scales, self._zeros = self.normal(*shape), None, None
+            self._codes = self.normal(*shape) * magnitude
             self.tensors = self._codes, None, None
             return
         groups = (*shape[:-1], -(-shape[-1] // self.group_size))
         self._codes = self.codes(kind.bits, *shape)
-        self._scales = self.normal(*groups) * 2.0 ** (1 - kind.bits)
-        self._zeros = self.codes(kind.bits, *groups) if kind.has_zeros else None
-        self._middle = 2 ** (kind.bits - 1)
+        scales = self.normal(*groups)
+        if quantization == "nvfp4":
+            # Writers bring the largest scale to E4M3's. Fused parts differ in the rest.
+            scales = (scales.float().abs() * 100).clamp(max=448)
+            self._scales = scales.to(torch.float8_e4m3fn).float()
+            spread = 1 + self.normal(*shape[:-1]).float().abs()
+            self._global_scales = spread * (magnitude / 1000)
+        elif quantization == "mxfp4":
+            self._scales = (scales.float().abs() * magnitude / 6).log2().round().exp2()
+        else:
+            self._scales = (scales * 2.0 ** (1 - kind.bits)).float() * magnitude
+        if kind.has_zeros:
+            self._zeros = self.codes(kind.bits, *groups)
+        self._middle = 2 ** (kind.bits - 1) if kind.format.startswith("int") else 0
         if kind.format == "fp8":
             self._codes[self._codes % 128 == 127] = 0  # NaN
-            self._codes, self._middle = self._codes.view(torch.float8_e4m3fn), 0
-        packed = pack(self._codes, self._scales, self._zeros, kind.format)
+            self._codes = self._codes.view(torch.float8_e4m3fn)
+        packed = pack(
+            self._codes, self._scales, self._zeros, kind.format, self._global_scales
+        )
         self.tensors = packed.weight, packed.scales, packed.zeros
 
     @property
@@ -73,9 +95,14 @@ class Weights(Seeded):
         values = self._codes.float()
         if self._scales is None:
             return values
+        if self.format == "fp4":
+            values = values.new_tensor(_E2M1)[self._codes.long()]
         group = torch.arange(values.shape[-1], device=values.device) // self.group_size
         zeros = self._middle if self._zeros is None else self._zeros[..., group]
-        return (values - zeros) * self._scales[..., group]
+        values = (values - zeros) * self._scales[..., group]
+        if self._global_scales is not None:
+            values *= self._global_scales[..., None]
+        return values
 
 
 class DenseProduct:

@@ -44,7 +44,7 @@ def kernels(format: str, for_experts: bool) -> Iterator[Kernel]:
 
 
 def _quantizations(format: str) -> tuple[str, str]:
-    """The richest and the plainest: with zero points, and without."""
+    """The richest and the plainest: with zero points and without, or NVFP4 and MXFP4."""
     names = [name for name, kind in QUANTIZATIONS.items() if kind.format == format]
     return names[-1], names[0]
 
@@ -63,7 +63,7 @@ def _dense_cases(
     yield case(
         group, DenseProduct(weights, (down + 1) * variant.rows - 1, with_bias=True)
     )
-    # Part of one tile, with one scale for each column.
+    # Part of one tile, with the largest groups that the format has.
     weights = Weights(plainest, (40, variant.inner + 32))
     yield case(group, DenseProduct(weights, max(1, variant.rows - 11)))
     for rows in variant.fewer_rows:
