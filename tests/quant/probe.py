@@ -25,6 +25,10 @@ class Probe:
                 names[type(kernel).__name__] += 1
         return dict(names)
 
+    def key_scales(self):
+        layers = self.get_model().modules()
+        return [each._k_scale.item() for each in layers if hasattr(each, "_k_scale")]
+
     def erase_weights(self):
         for parameter in self.get_model().parameters():
             parameter.data.zero_()

@@ -8,8 +8,16 @@ from dataclasses import dataclass
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.compressors.pack_quantized.helpers import (
+    pack_to_int32,
+    unpack_from_int32,
+)
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationScheme,
+    preset_name_to_scheme,
+)
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from torch.nn.functional import pad
 
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
@@ -23,6 +31,12 @@ def _tiles(weight, rows, columns):
     """[row of tiles, column of tiles, value], padded with zeros."""
     padded = pad(weight, (0, -weight.size(1) % columns, 0, -weight.size(0) % rows))
     return padded.unfold(0, rows, rows).unfold(1, columns, columns).flatten(2)
+
+
+def _activation_order(weight):
+    """Each input's place. Matrices with as many inputs share it, as fused ones do."""
+    seeded = torch.Generator().manual_seed(weight.size(1))
+    return torch.randperm(weight.size(1), generator=seeded)
 
 
 def _round(weight, bits, group_size, symmetric):
@@ -67,6 +81,7 @@ class GPTQ:
     group_size: int
     symmetric: bool = True
     version: str = "gptq"
+    desc_act: bool = False
 
     def config(self, skipped=()):
         return {
@@ -74,22 +89,26 @@ class GPTQ:
             "bits": self.bits,
             "group_size": self.group_size,
             "sym": self.symmetric,
-            "desc_act": False,
+            "desc_act": self.desc_act,
             "checkpoint_format": self.version,
         }
 
-    def quantize(self, weight):
+    def quantize(self, weight, places=None):
         bits, size = self.bits, self.group_size
-        codes, scales, zeros, values = _round(weight, bits, size, self.symmetric)
+        if places is None:
+            in_order = torch.arange(weight.size(1))
+            places = _activation_order(weight) if self.desc_act else in_order
+        ordered = weight[:, places.argsort()]
+        codes, scales, zeros, values = _round(ordered, bits, size, self.symmetric)
+        codes, values = codes[places], values[:, places]
         words = pack_cols(zeros, bits, *zeros.shape)
         if self.version == "gptq":
             words -= pack_cols(torch.ones_like(zeros), bits, *zeros.shape)
-        inputs = torch.arange(len(codes), dtype=torch.int32)
         return {
             "qweight": gptq_pack(codes, bits, *codes.shape),
             "qzeros": words,
             "scales": scales,
-            "g_idx": inputs * 0 if size == -1 else inputs // size,
+            "g_idx": (places * 0 if size == -1 else places // size).int(),
         }, values
 
 
@@ -100,8 +119,12 @@ class Compressed:
 
     @property
     def format(self):
-        is_float = self.weights.get("type") == "float"
-        return "float-quantized" if is_float else "pack-quantized"
+        """As the library infers it."""
+        if self.weights.get("type") != "float":
+            return "int-quantized" if self.inputs else "pack-quantized"
+        if self.weights["num_bits"] == 8:
+            return "float-quantized"
+        return f"{'nv' if self.weights['group_size'] == 16 else 'mx'}fp4-pack-quantized"
 
     def group(self, *targets):
         scheme = QuantizationScheme(
@@ -128,22 +151,59 @@ class Compressed:
             "tensor": weight.shape,
             "channel": (1, weight.size(1)),
             "group": (1, arguments.group_size),
+            "tensor_group": (1, arguments.group_size),
             "block": arguments.block_structure,
         }[arguments.strategy]
         tiles = _tiles(weight, *tile)
-        scales, zeros = calculate_qparams(tiles.amin(-1), tiles.amax(-1), arguments)
+        state, overall = {"weight": weight}, None
+        if arguments.strategy == "tensor_group":
+            overall = state["weight_global_scale"] = generate_gparam(*weight.aminmax())
+        limits = tiles.amin(-1), tiles.amax(-1)
+        scales, zeros = calculate_qparams(*limits, arguments, overall)
         if arguments.strategy == "tensor":
             scales, zeros = scales.flatten(), zeros.flatten()
         # Real checkpoints keep their scales in the model's dtype.
         scales = scales.bfloat16().float()
         compressor = BaseCompressor.get_value_from_registry(self.format)
-        state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
+        state |= {"weight_scale": scales, "weight_zero_point": zeros}
         stored = compressor.compress(state, scheme)
-        values = compressor.decompress(stored, scheme)["weight"]
-        stored["weight_scale"] = scales.bfloat16()
-        if self.inputs and not self.inputs["dynamic"]:
-            stored["input_scale"] = torch.tensor([0.5])
+        if overall is None:
+            values = compressor.decompress(stored, scheme)["weight"].float()
+        else:  # it unpacks into bf16, which is exact only before the division
+            unscaled = stored | {"weight_global_scale": torch.ones(1)}
+            values = compressor.decompress(unscaled, scheme)["weight"].float() / overall
+        if "fp4" not in self.format:
+            stored["weight_scale"] = scales.bfloat16()
+        if self.inputs and self.inputs["dynamic"] is not True:
+            name = "input_scale" if overall is None else "input_global_scale"
+            stored[name] = torch.tensor([0.5])
         return stored, values
+
+
+def preset(name, **changes):
+    """One of llm-compressor's schemes, with `changes` to its weights."""
+    fields = preset_name_to_scheme(name, []).model_dump(mode="json")
+    return Compressed(fields["weights"] | changes, fields["input_activations"])
+
+
+@dataclass(frozen=True)
+class OrderedCompressed:
+    """With actorder group, which the library has since dropped."""
+
+    plain: Compressed
+
+    def config(self, skipped=()):
+        config = self.plain.config(skipped)
+        config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+        return config
+
+    def quantize(self, weight):
+        places, weights = _activation_order(weight), self.plain.weights
+        stored, values = self.plain.quantize(weight[:, places.argsort()])
+        codes = unpack_from_int32(stored["weight_packed"], 4, weight.shape)
+        stored["weight_packed"] = pack_to_int32(codes[:, places], 4)
+        stored["weight_g_idx"] = (places // weights["group_size"]).int()
+        return stored, values[:, places]
 
 
 def packed(bits, group_size=None, symmetric=True):
@@ -190,19 +250,93 @@ class FP8:
 
 
 @dataclass(frozen=True)
-class Mixed:
-    """One recipe for the down projections, and another for the rest."""
+class ModelOpt:
+    """Its tensors are compressed-tensors', under other names and in other shapes."""
 
-    down: GPTQ | Compressed
+    algorithm: str
+
+    def config(self, skipped=()):
+        fields = {"quant_algo": self.algorithm, "ignore": ["lm_head", *skipped]}
+        return {"quant_method": "modelopt", **fields}
+
+    def quantize(self, weight):
+        name = {"FP8_PB_WO": "FP8_BLOCK"}.get(self.algorithm, self.algorithm)
+        stored, values = preset(name).quantize(weight)
+        scales = stored["weight_scale"]
+        if name == "FP8":
+            scales = scales.float().squeeze()
+        elif name == "FP8_BLOCK":
+            scales = scales.float()[:, None, :, None]
+        codes = stored.get("weight_packed", stored.get("weight"))
+        own = {"weight": codes, "weight_scale": scales}
+        if name == "NVFP4":
+            own["weight_scale_2"] = 1 / stored["weight_global_scale"].squeeze()
+        if name in ("FP8", "NVFP4"):
+            own["input_scale"] = torch.tensor(0.5)
+        return own, values
+
+
+@dataclass(frozen=True)
+class AutoRound:
+    packing: str
+
+    def config(self, skipped=()):
+        return {
+            "quant_method": "auto-round",
+            "packing_format": self.packing,
+            "bits": 4,
+            "group_size": 64,
+            "sym": "gptq" in self.packing,
+            "extra_config": {name: {"bits": 16} for name in skipped},
+        }
+
+    def quantize(self, weight):
+        stored, values = {
+            "auto_round:auto_gptq": GPTQ(4, 64),
+            "auto_round:auto_awq": AWQ(64),
+            "auto_round": GPTQ(4, 64, symmetric=False, version="gptq_v2"),
+        }[self.packing].quantize(weight)
+        stored.pop("g_idx", None)
+        return stored, values
+
+
+@dataclass(frozen=True)
+class SlimQuant:
+    """After Hygon's one-click-quant: 4 bits for experts, and 8 for other layers."""
+
+    bits: int = 4
+
+    def config(self, skipped=()):
+        return {"quant_method": "slimquant_w4a8", "activation_scheme": "dynamic"}
+
+    def recipe_for(self, name):
+        return SlimQuant(4 if ".experts." in name else 8)
+
+    def quantize(self, weight):
+        scales = weight.abs().amax(1, keepdim=True) / (2 ** (self.bits - 1) - 1)
+        codes = (weight / scales).round()
+        stored = {"weight": codes.char(), "weight_scale": scales}
+        if self.bits == 4:
+            pairs = codes[:, ::2] * 16 + codes[:, 1::2] % 16
+            stored = {"weight": pairs.char(), "weight_scale": scales / 16}
+        return stored, codes * scales
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """One recipe for the matrices that end in `suffix`, and another for the rest."""
+
+    own: GPTQ | Compressed
     rest: GPTQ | Compressed
+    suffix: str = "down_proj"
 
     def config(self, skipped=()):
         config = self.rest.config(skipped)
-        if isinstance(self.down, GPTQ):
-            rule = {"bits": self.down.bits, "group_size": self.down.group_size}
-            return config | {"dynamic": {r"+:.*down_proj": rule}}
-        first = {"down": self.down.group("re:.*down_proj")[1]}
+        if isinstance(self.own, GPTQ):
+            rule = {k: getattr(self.own, k) for k in ("bits", "group_size", "desc_act")}
+            return config | {"dynamic": {f"+:.*{self.suffix}": rule}}
+        first = {"own": self.own.group(f"re:.*{self.suffix}")[1]}
         return config | {"config_groups": first | config["config_groups"]}
 
     def recipe_for(self, name):
-        return self.down if name.endswith("down_proj") else self.rest
+        return self.own if name.endswith(self.suffix) else self.rest

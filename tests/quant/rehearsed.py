@@ -1,4 +1,6 @@
-"""What test_rehearsal.py runs on the mocked V100."""
+"""What the tests here run on a mocked card."""
+
+from safetensors.torch import load_file
 
 from tools.rehearsal import features
 from tools.rehearsal.mock import interpreter
@@ -20,4 +22,21 @@ def text_after_reload(engine):
     """As a trainer does: lose the weights, and load them again."""
     engine.llm.collective_rpc("erase_weights")
     engine.llm.collective_rpc("reload_weights")
+    features.text(engine)
+
+
+def text_after_sleep(engine):
+    """At level 2, which discards the weights."""
+    engine.llm.sleep(level=2)
+    engine.llm.wake_up()
+    engine.llm.collective_rpc("reload_weights")
+    features.text(engine)
+
+
+def text_with_scaled_cache(engine):
+    config = engine.llm.llm_engine.vllm_config
+    assert config.cache_config.cache_dtype.startswith("fp8")
+    stored = load_file(f"{config.model_config.model}/model.safetensors")
+    scales = [stored[n].item() for n in sorted(stored) if n.endswith(".k_scale")]
+    assert engine.llm.collective_rpc("key_scales") == [scales]
     features.text(engine)

@@ -10,8 +10,20 @@ from tests.quant.layers import (
     load,
     random_matrix,
     read_config,
+    sum_over_ranks,
 )
-from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
+from tests.quant.recipes import (
+    AWQ,
+    FP8,
+    GPTQ,
+    AutoRound,
+    ModelOpt,
+    OrderedCompressed,
+    SlimQuant,
+    compressed_fp8,
+    packed,
+    preset,
+)
 from tests.support.parameters import tiered
 from tools.kernels.executor import Executor
 from vllm.model_executor.layers.linear import (
@@ -52,6 +64,18 @@ RECIPES = {
     "compressed-fp8-tensor": compressed_fp8("tensor", "static"),
     "compressed-fp8-channel": compressed_fp8("channel", "dynamic"),
     "compressed-fp8-block": compressed_fp8("block"),
+    **{name.lower(): preset(name) for name in ("NVFP4", "MXFP4", "W8A8", "W4A8")},
+    "w8a8-per-tensor": preset("W8A8", strategy="tensor"),
+    "w4a8-zero-points": preset("W4A8", symmetric=False),
+    **{f"modelopt-{a}": ModelOpt(a) for a in ("NVFP4", "MXFP4", "FP8", "FP8_PB_WO")},
+    **{
+        packing: AutoRound(packing)
+        for packing in ("auto_round", "auto_round:auto_gptq", "auto_round:auto_awq")
+    },
+    "slimquant": SlimQuant(8),
+    "desc-act": GPTQ(4, 128, symmetric=False, desc_act=True),
+    "desc-act-8-bit": GPTQ(8, 32, desc_act=True),
+    "actorder-group": OrderedCompressed(packed(4, 64)),
 }
 # One for each layout and width, and for each way in which a shard meets its groups.
 DISTINCT = (
@@ -62,6 +86,8 @@ DISTINCT = (
     *("w4a16-128-symmetric=False", "w8a16-None-symmetric=True"),
     *("fp8-static", "fp8-channel", "fp8-block"),
     *("compressed-fp8-tensor", "compressed-fp8-channel", "compressed-fp8-block"),
+    *("nvfp4", "mxfp4", "w8a8", "w4a8-zero-points", "modelopt-NVFP4"),
+    *("modelopt-FP8_PB_WO", "auto_round", "desc-act", "actorder-group"),
 )
 each_recipe = pytest.mark.parametrize(
     "recipe", tiered(RECIPES.values(), [RECIPES[n] for n in DISTINCT]), ids=RECIPES
@@ -79,18 +105,67 @@ def replicated(recipe, stored, outputs, inputs=INPUTS):
 @each_recipe
 @pytest.mark.parametrize("ranks", tiered([1, 2, 4], [1, 4]))
 def test_row_shards_add_up_though_they_cut_groups(recipe, ranks):
-    stored, weight = recipe.quantize(random_matrix(136, INPUTS))
-    bias, x = torch.randn(136).half(), torch.randn(2, INPUTS).half()
-    total = 0
-    for rank, part in enumerate(x.chunk(ranks, dim=1)):
-        with as_rank(rank, ranks):
-            layer = RowParallelLinear(
-                INPUTS, 136, quant_config=read_config(recipe.config())
-            )
-            layer.reduce_results = False
-            load(layer, stored | {"bias": bias})
-            total += finish(layer)(part)[0].float()
-    assert_close(total, x.float() @ weight.T + bias)
+    stored, weight = recipe.quantize(random_matrix(160, INPUTS))
+    bias, x = torch.randn(160).half(), torch.randn(2, INPUTS).half()
+
+    def build(rank):
+        layer = RowParallelLinear(
+            INPUTS, 160, quant_config=read_config(recipe.config())
+        )
+        layer.reduce_results = False
+        load(layer, stored | {"bias": bias})
+        finish(layer)
+        return lambda: layer(x.chunk(ranks, dim=1)[rank])[0]
+
+    assert_close(sum_over_ranks(ranks, build), x.float() @ weight.T + bias)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "w8a8"])
+@pytest.mark.parametrize("size", [0.002, 30])
+def test_small_and_large_scales_under_outliers(name, size):
+    """Rows of 0.002 give int8 scales below fp16's normal range."""
+    stored, weight = RECIPES[name].quantize(random_matrix(64, INPUTS) * size)
+    x = torch.randn(2, INPUTS).index_fill(1, torch.tensor([3, 200]), 3000).half()
+    with as_rank():
+        layer = replicated(RECIPES[name], stored, 64)
+        assert_close(layer(x)[0], x.float() @ weight.T)
+
+
+def test_a_shard_may_halve_an_mxfp4_group():
+    stored, weight = RECIPES["mxfp4"].quantize(random_matrix(32, 96))
+    x = torch.randn(2, 48).half()
+    with as_rank(1, 2):
+        config = read_config(RECIPES["mxfp4"].config())
+        layer = RowParallelLinear(
+            96, 32, False, quant_config=config, reduce_results=False
+        )
+        load(layer, stored)
+        assert_close(finish(layer)(x)[0], x.float() @ weight[:, 48:].T)
+
+
+def test_fused_matrices_with_activation_orders_of_their_own():
+    recipe, x, weights = RECIPES["desc-act"], torch.randn(2, INPUTS).half(), []
+    with as_rank():
+        config = read_config(recipe.config())
+        layer = MergedColumnParallelLinear(INPUTS, [64, 40], quant_config=config)
+        layer.bias.normal_()
+        for shard, outputs in enumerate([64, 40]):
+            matrix = random_matrix(outputs, INPUTS)
+            stored, weight = recipe.quantize(matrix, torch.randperm(INPUTS))
+            load(layer, stored, shard)
+            weights.append(weight)
+        found, _ = finish(layer)(x)
+    assert_close(found, x.float() @ torch.cat(weights).T + layer.bias)
+
+
+def test_fp8_with_one_weight_scale_inv_as_transformers_names_it():
+    recipe = FP8("tensor", "static")
+    stored, weight = recipe.quantize(random_matrix(32, INPUTS))
+    stored["weight_scale_inv"] = stored.pop("weight_scale")
+    stored["activation_scale"] = stored.pop("input_scale")
+    with as_rank():
+        layer = replicated(recipe, stored, 32)
+        assert_close(get_and_maybe_dequant_weights(layer, torch.half), weight)
 
 
 @each_recipe
@@ -129,6 +204,8 @@ def test_matrices_that_the_checkpoint_has_fused(recipe):
         (AWQ(64), {"lm_head": True}, 128),
         (GPTQ(4, 64), {"lm_head": True}, 128),
         (compressed_fp8("tensor"), {"ignore": []}, 104),  # which upstream pads
+        (preset("NVFP4"), {"ignore": []}, 104),
+        (GPTQ(4, 64, desc_act=True), {"lm_head": True}, 128),
     ],
 )
 def test_a_quantized_output_head(recipe, fields, vocabulary):
@@ -139,6 +216,7 @@ def test_a_quantized_output_head(recipe, fields, vocabulary):
     with as_rank(1, 2):
         config = read_config(fields)
         head = ParallelLMHead(vocabulary, INPUTS, quant_config=config, prefix="lm_head")
+        head.quant_config = config
         load(head, stored)
         logits = finish(head).quant_method.apply(head, x)
     assert_close(logits[:, : vocabulary - 64], x.float() @ weight[64:].T)
@@ -169,16 +247,24 @@ def test_only_the_packed_weights_stay_in_memory(recipe):
         layer = replicated(recipe, stored, 128)
     scheme = layer.quant_method.scheme
     groups = layer.quant_method.kernel.shard.groups
-    # An FP8 scale keeps its four bytes, into which a trainer's update is loaded.
-    per_group = 4 if scheme.is_float8 else 2 + scheme.has_zero_points
+    # A scale keeps the bytes into which a trainer's update is loaded.
+    per_group = scheme.scale_dtype.itemsize + scheme.has_zero_points
     needed = 128 * (INPUTS * scheme.bits // 8 + groups * per_group)
+    needed += 4 * INPUTS * scheme.is_ordered
+    needed += 4 * 128 * scheme.is_float4
     owners = layer, layer.quant_method, layer.quant_method.kernel
     others = [v for o in owners for v in vars(o).values() if torch.is_tensor(v)]
     held = sum(t.untyped_storage().nbytes() for t in [*layer.parameters(), *others])
     assert held == needed
 
 
-@pytest.mark.parametrize("recipe", [AWQ(64), GPTQ(4, 64), FP8("tensor", "static")])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *(AWQ(64), GPTQ(4, 64), FP8("tensor", "static")),
+        *(RECIPES[name] for name in ("nvfp4", "w4a8", "desc-act")),
+    ],
+)
 def test_reloaded_weights_keep_their_addresses(recipe):
     """As a trainer's update must, for CUDA graphs to stay valid."""
     old, _ = recipe.quantize(random_matrix(64, INPUTS))
@@ -198,7 +284,11 @@ def test_reloaded_weights_keep_their_addresses(recipe):
 
 
 @pytest.mark.parametrize(
-    "recipe", [GPTQ(4, 64), packed(4, 64), FP8("tensor", "static")]
+    "recipe",
+    [
+        *(GPTQ(4, 64), packed(4, 64), FP8("tensor", "static")),
+        *(RECIPES[name] for name in ("nvfp4", "mxfp4", "w4a8-zero-points", "desc-act")),
+    ],
 )
 def test_dummy_weights_run(recipe):
     with as_rank():
@@ -209,7 +299,9 @@ def test_dummy_weights_run(recipe):
         assert finish(layer)(torch.ones(1, INPUTS))[0].isfinite().all()
 
 
-@pytest.mark.parametrize("recipe", [AWQ(32), packed(8), FP8("tensor"), FP8("block")])
+@pytest.mark.parametrize(
+    "recipe", [AWQ(32), packed(8), FP8("tensor"), FP8("block"), preset("NVFP4")]
+)
 @pytest.mark.parametrize("size", [1, 300])
 def test_float32_activations_cannot_overflow(recipe, size):
     stored, weight = recipe.quantize(random_matrix(64, INPUTS) * size)

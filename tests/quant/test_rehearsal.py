@@ -8,7 +8,8 @@ import pytest
 
 from tests.quant import rehearsed
 from tests.quant.checkpoints import edit_config, write_quantized
-from tests.quant.recipes import AWQ, FP8, GPTQ, compressed_fp8, packed
+from tests.quant.recipes import AWQ, FP8, GPTQ, Mixed, ModelOpt, compressed_fp8, packed
+from tests.quant.sources import DENSE_THEN_EXPERTS
 from tools.rehearsal import families, features
 from tools.rehearsal.checkpoints import write_checkpoint
 from tools.rehearsal.machine import Cards
@@ -118,20 +119,22 @@ def test_gemma_3_with_float32_activations(rehearse):
     assert_served(record, DENSE)
 
 
-def test_lora_on_quantized_layers(rehearse):
-    record = rehearse(families.QWEN3, AWQ(128), features.lora, enable_lora=True)
-    assert_served(record, DENSE)
+def test_lora_on_quantized_layers_and_experts(rehearse):
+    lora = {"enable_lora": True, "max_lora_rank": 8}
+    record = rehearse(DENSE_THEN_EXPERTS, AWQ(128), features.lora, **lora)
+    assert_served(record, {"WeightOnlyKernel": 6, "GroupedExperts": 1})
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
 def test_reloaded_weights_are_packed_again(rehearse, mode):
+    """In activation order, and with qkv_proj in three parts."""
     record = rehearse(
         families.QWEN3_MOE,
-        GPTQ(4, 64),
+        Mixed(GPTQ(8, 32), GPTQ(4, 64, desc_act=True), "v_proj"),
         rehearsed.text_after_reload,
         environment={"VLLM_RELOAD_MODE": mode},
     )
-    assert_served(record, SPARSE)
+    assert_served(record, SPARSE | {"WeightOnlyKernel": 8})
 
 
 @pytest.mark.exhaustive
@@ -146,7 +149,7 @@ def test_qwen3_5_with_its_partly_fused_projections(rehearse):
     assert_served(record, {"WeightOnlyKernel": 4 * len(layers)})
 
 
-def test_grouped_act_order_is_refused_before_the_weights_load(rehearse):
-    record = rehearse(families.LLAMA, GPTQ(4, 128), edit={"desc_act": True})
-    assert "desc_act=True" in record.error
+def test_another_algorithm_is_refused_before_the_weights_load(rehearse):
+    record = rehearse(families.LLAMA, ModelOpt("FP8"), edit={"quant_algo": "MXFP8"})
+    assert "quant_algo MXFP8" in record.error
     assert "Loading safetensors" not in record.log

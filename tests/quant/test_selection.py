@@ -13,24 +13,38 @@ from tests.quant.layers import (
     random_matrix,
     read_config,
 )
-from tests.quant.recipes import AWQ, FP8, GPTQ, Compressed, packed
+from tests.quant.recipes import (
+    AWQ,
+    FP8,
+    GPTQ,
+    AutoRound,
+    ModelOpt,
+    OrderedCompressed,
+    packed,
+    preset,
+)
 from vllm.config import KernelConfig, LoRAConfig, VllmConfig
 from vllm.longtail.quant import backends, selection
 from vllm.longtail.quant.experts import GroupedExperts
 from vllm.longtail.quant.linear import WeightOnlyLinearMethod
 from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
 
 NAME = "model.layers.0.mlp.down_proj"
-INT8_INPUTS = {"num_bits": 8, "strategy": "token", "dynamic": True}
-NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+AUTO_ROUND = AutoRound("auto_round:auto_gptq").config()
+MIXED = ModelOpt("MIXED_PRECISION").config()
 HADAMARD = {"config_groups": {"u": {"type": "hadamard", "apply": []}}}
 
 
 @pytest.fixture
 def sm70_wheel(monkeypatch):
     monkeypatch.setattr(backends, "wheel_kernel_families", lambda: ("volta",))
+
+
+def model_config(method, stated):
+    architecture = SimpleNamespace(quantization_config=stated)
+    return SimpleNamespace(quantization=method, model_arch_config=architecture)
 
 
 def linear(fields, inputs=256, outputs=64):
@@ -49,15 +63,18 @@ def experts(fields, width=128):
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        (GPTQ(4, 128).config() | {"desc_act": True}, "desc_act=True"),
         (GPTQ(3, 128).config(), "bits=3"),
         (GPTQ(4, 128, version="marlin").config(), "checkpoint_format 'marlin'"),
         (GPTQ(4, 128).config() | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
         (GPTQ(4, 16).config(), f"{NAME}: its groups of 16"),
         (AWQ(128).config() | {"version": "GEMV"}, "version 'GEMV'"),
         (packed(3, 128).config(), "int3 per-group weights"),
-        (Compressed(packed(8).weights, INT8_INPUTS).config(), "int8 per-token inputs"),
-        (Compressed(NVFP4).config(), "float4 per-tensor_group weights"),
+        (preset("MXFP8").config(), "float8 per-group weights"),
+        (ModelOpt("NVFP4_AWQ").config(), "quant_algo NVFP4_AWQ"),
+        (MIXED | {"quantized_layers": {NAME: {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
+        (AUTO_ROUND | {"bits": 2}, "auto-round gives it data_type int, bits 2"),
+        (AUTO_ROUND | {"extra_config": {NAME: {"data_type": "mx_fp"}}}, "mx_fp"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         (packed(4, 128).config() | {"transform_config": HADAMARD}, "has transforms"),
     ],
 )
@@ -66,17 +83,54 @@ def test_formats_that_are_refused(fields, reason):
         linear(fields)
 
 
-def test_grouped_act_order_is_refused_in_compressed_tensors_too():
-    fields = packed(4, 128).config()
-    fields["config_groups"]["group_0"]["weights"]["actorder"] = "group"
-    with as_rank(), pytest.raises(ValueError, match="actorder='group'"):
-        linear(fields)
+@pytest.mark.parametrize(
+    ("stated", "method", "name"),
+    [
+        (
+            {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+            "modelopt_mxfp8",
+            "MXFP8",
+        ),
+        ({"quant_method": "quark"}, "quark", "method quark"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes", "method bitsandbytes"),
+        ({"quant_method": "awq"}, "moe_wna16", "moe_wna16: .*no --quantization flag"),
+    ],
+)
+def test_other_methods_are_refused_under_their_writers_names(
+    sm70_wheel, stated, method, name
+):
+    with pytest.raises(ValueError, match=name):
+        selection.register_config_class(model_config(method, stated))
 
 
-def test_act_order_with_one_group_changes_nothing_and_runs():
+@pytest.mark.parametrize("changes", [{"group_size": -1}, {"static_groups": True}])
+def test_activation_order_that_scatters_no_group_costs_nothing(changes):
     with as_rank():
-        layer = linear(GPTQ(4, -1).config() | {"desc_act": True})
-    assert isinstance(layer.quant_method, WeightOnlyLinearMethod)
+        layer = linear(GPTQ(4, 64, desc_act=True).config() | changes)
+    assert not layer.quant_method.scheme.is_ordered
+
+
+def test_group_ids_that_contradict_the_group_size_are_an_error():
+    recipe = GPTQ(4, 64, desc_act=True)
+    stored, _ = recipe.quantize(random_matrix(64, 256))
+    with as_rank(), pytest.raises(ValueError, match="does not put 64 inputs in each"):
+        layer = linear(recipe.config())
+        load(layer, stored | {"g_idx": stored["g_idx"] // 2})
+        finish(layer)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stored_by", "reason"),
+    [
+        (preset("W4A8"), preset("W8A8"), "has weights of 8 bits"),
+        (ModelOpt("NVFP4"), ModelOpt("FP8"), "is stored as torch.float8_e4m3fn"),
+        (ModelOpt("NVFP4"), ModelOpt("MXFP4"), "means 16 groups"),
+    ],
+)
+def test_tensors_of_another_format_are_an_error(recipe, stored_by, reason):
+    stored, _ = stored_by.quantize(random_matrix(64, 256))
+    with as_rank(), pytest.raises(ValueError, match=reason):
+        load(linear(recipe.config()), dict(sorted(stored.items())))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +159,9 @@ def test_batch_invariance_is_refused(monkeypatch):
         GPTQ(4, 64).config() | {"dynamic": {"-:.*mlp": {}}},
         packed(4, 64).config(["re:.*mlp.*"]),
         FP8("block").config([NAME, "mlp.experts"]),
+        ModelOpt("NVFP4").config(["*mlp*"]),
+        AUTO_ROUND | {"extra_config": {".*mlp.*": {"bits": 16}}},
+        AUTO_ROUND | {"block_name_to_quantize": "model.visual"},
     ],
 )
 def test_layers_that_the_checkpoint_skips_stay_unquantized(fields):
@@ -117,10 +174,9 @@ def test_layers_that_the_checkpoint_skips_stay_unquantized(fields):
 def test_a_fused_gptq_layer_may_be_stored_whole_or_in_parts(stored):
     listed = {"modules_in_block_to_quantize": [f"mlp.{name}" for name in stored]}
     config = read_config(GPTQ(4, 64).config() | listed)
-    config.packed_modules_mapping = {"gate_up_proj": ["gate_proj", "up_proj"]}
     with as_rank():
         layer = unquantized_linear()
-        assert config.scheme_of(layer, "model.layers.0.mlp.gate_up_proj")
+        assert all(config.linear_schemes(layer, "layers.0.mlp.gate_up_proj").values())
         assert not config.scheme_of(layer, NAME)
 
 
@@ -178,9 +234,13 @@ def test_the_cpu_wheel_keeps_upstreams_kernels_unless_asked():
         for fields in (AWQ(64).config(), FP8("block").config()):
             method = read_config(fields).get_quant_method(unquantized_linear(), NAME)
             assert type(method).__module__.startswith("vllm.model_executor")
-        # Upstream's method would drop the zero points.
-        with pytest.raises(ValueError, match="needs --linear-backend volta"):
-            linear(GPTQ(4, 64, symmetric=False).config())
+        for misread in (
+            *(GPTQ(4, 64, symmetric=False), GPTQ(4, 64, desc_act=True)),
+            *(OrderedCompressed(packed(4, 64)), AutoRound("auto_round")),
+            ModelOpt("MXFP4"),
+        ):
+            with pytest.raises(ValueError, match="needs --linear-backend volta"):
+                linear(misread.config())
         model.dtype = torch.float32
         with pytest.raises(ValueError, match="needs --linear-backend volta"):
             linear(AWQ(64).config())
@@ -213,8 +273,6 @@ def test_the_sm70_wheel_has_no_other_quantized_kernels(sm70_wheel):
             linear(AWQ(64).config())
         with pytest.raises(ValueError, match="--moe-backend marlin cannot run"):
             experts(AWQ(64).config())
-    with pytest.raises(ValueError, match=r"method moe_wna16: .*no --quantization flag"):
-        read_config({"quant_method": "moe_wna16"})
 
 
 def test_a_plugins_method_is_left_alone(sm70_wheel):
@@ -227,10 +285,10 @@ def test_a_plugins_method_is_left_alone(sm70_wheel):
 def test_asking_for_our_kernels_with_another_method_is_an_error():
     config = SimpleNamespace(
         kernel_config=KernelConfig(linear_backend="volta"),
-        quant_config=ModelOptFp8Config.__new__(ModelOptFp8Config),
-        model_config=SimpleNamespace(quantization="modelopt"),
+        quant_config=ModelOptMxFp8Config.__new__(ModelOptMxFp8Config),
+        model_config=model_config("mxfp8", {"quant_method": "mxfp8"}),
     )
-    with pytest.raises(ValueError, match="cannot run the quantization method modelopt"):
+    with pytest.raises(ValueError, match="cannot run the quantization method mxfp8"):
         selection.check_backends(config)
 
 

@@ -8,8 +8,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.quant.checkpoints import edit_config, write_quantized
-from tests.quant.recipes import AWQ, FP8, GPTQ, Mixed, compressed_fp8, packed
+from tests.quant.checkpoints import edit_config, write_gpt_oss, write_quantized
+from tests.quant.recipes import (
+    AWQ,
+    FP8,
+    GPTQ,
+    AutoRound,
+    Mixed,
+    ModelOpt,
+    OrderedCompressed,
+    SlimQuant,
+    compressed_fp8,
+    packed,
+    preset,
+)
+from tests.quant.sources import GPT_OSS
 from tests.vision import checkpoints
 from tools.rehearsal import families
 from tools.rehearsal.checkpoints import model_class, write_checkpoint
@@ -78,13 +91,60 @@ def test_quantized_experts_take_no_memory_until_they_run(tmp_path):
     assert all(isinstance(each, LazyTensor) for each in weights if each.dim() > 1)
 
 
-def test_gptq_in_activation_order():
-    recipe, order = GPTQ(4, 32), torch.arange(64).flip(0)
-    parts, values = recipe.quantize(torch.randn(8, 64))
-    parts |= {"scales": parts["scales"].flip(0), "g_idx": order // 32}
-    tensors = {f"layer.{name}": part for name, part in parts.items()}
-    found = dequantized(tensors, recipe.config() | {"desc_act": True})
-    assert torch.equal(found["layer.weight"], values)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *(GPTQ(4, 32, desc_act=True), OrderedCompressed(packed(4, 32)), SlimQuant()),
+        *map(preset, ("NVFP4", "MXFP4", "W8A8", "W4A8")),
+        *map(ModelOpt, ("NVFP4", "MXFP4", "FP8", "FP8_PB_WO")),
+        *map(AutoRound, ("auto_round", "auto_round:auto_gptq", "auto_round:auto_awq")),
+    ],
+)
+def test_one_matrix_of_each_further_format(recipe):
+    parts, values = recipe.quantize(torch.randn(136, 256))
+    layer = "mlp.experts.0.up_proj"
+    tensors = {f"{layer}.{name}": part for name, part in parts.items()}
+    found = dequantized(tensors, recipe.config())
+    assert list(found) == [f"{layer}.weight"]
+    torch.testing.assert_close(found[f"{layer}.weight"] * 1, values, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("strategy", ["tensor", "channel", "block"])
+@pytest.mark.parametrize("suffix", ["_scale_inv", "_scale", ".weight_scale"])
+def test_stacked_fp8_experts_are_scaled(strategy, suffix):
+    recipe, name = FP8(strategy), "mlp.experts.gate_up_proj"
+    experts = [recipe.quantize(torch.randn(256, 384) * size) for size in (1, 9)]
+    stored = {k: torch.stack([e[0][k] for e in experts]) for k in experts[0][0]}
+    tensors = {name: stored.pop("weight"), name + suffix: stored.popitem()[1]}
+    (found,) = dequantized(tensors, recipe.config()).values()
+    torch.testing.assert_close(found * 1, torch.stack([e[1] for e in experts]))
+    torch.testing.assert_close(found[1], experts[1][1])
+
+
+def test_quantized_weights_are_never_taken_without_their_scales():
+    tensors = {"experts.w.weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}
+    with pytest.raises(CannotCompare, match="scales were not found"):
+        dequantized(tensors, FP8("block").config())
+
+
+def test_gpt_oss(tmp_path):
+    write_checkpoint(GPT_OSS, tmp_path / "model")
+    pair = write_gpt_oss(tmp_path / "model", tmp_path)
+    assert_same_as_plain(pair.quantized, pair.dequantized)
+
+
+@pytest.mark.parametrize("place", ["hf_quant_config.json", "compression_config"])
+def test_a_config_where_early_releases_put_it(model, place, tmp_path):
+    is_modelopt = place.endswith(".json")
+    recipe = ModelOpt("FP8") if is_modelopt else preset("W8A8", observer="minmax")
+    pair = write_quantized(model, recipe, tmp_path)
+    edit_config(pair.quantized, quantization_config=None)
+    if is_modelopt:
+        fields = {"quantization": {"quant_algo": "FP8"}}
+        (pair.quantized / place).write_text(json.dumps(fields))
+    else:
+        edit_config(pair.quantized, compression_config=recipe.config())
+    assert_same_as_plain(pair.quantized, pair.dequantized)
 
 
 def test_shards_of_pickles(model, tmp_path):
@@ -138,6 +198,7 @@ def test_a_checkpoint_s_code_runs_only_if_trusted(model):
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (
             {"quant_method": "compressed-tensors", "transform_config": {"a": 1}},
             "transform",

@@ -59,10 +59,14 @@ def _bfloat16(config: "VllmConfig", card: Card) -> Iterator[str]:
 def _kv_cache_dtype(config: "VllmConfig", card: Card) -> Iterator[str]:
     dtype = config.cache_config.cache_dtype
     if dtype not in _KV_CACHE_DTYPES + ("bfloat16",) * card.has_bfloat16:
+        # To a quantized checkpoint, "auto" may mean this very format.
+        model = config.model_config
+        is_bfloat16 = model.dtype == torch.bfloat16
+        wide = ("float16", "bfloat16")[is_bfloat16] if model.quantization else "auto"
         yield (
             f"--kv-cache-dtype {dtype}: {card.kind}'s attention kernels do not read "
             "this format. Pass --kv-cache-dtype fp8 for a cache of half the size, or "
-            "auto."
+            f"{wide}."
         )
 
 

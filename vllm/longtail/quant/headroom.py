@@ -7,22 +7,20 @@ result is multiplied by it again. Both steps are exact.
 
 import torch
 
-from vllm.longtail.quant.formats import read_scales
 from vllm.longtail.quant.shard import Shard
 
 _LIMIT = 2.0**15
 _EXPONENT_BITS = 0x7F800000
-_LARGEST_FLOAT8 = 448
+_LARGEST_CODES = {"fp4": 6, "fp8": 448, "int4": 2**4, "int8": 2**8}
 # Below this a row is as good as zero, and its factor would leave float32.
 _SMALLEST_BOUND = 2.0**-100
 
 
 def largest_gain(shard: Shard, scales: torch.Tensor) -> torch.Tensor:
     """A bound on the length of any row of weights. At least 1, for the input's sake."""
-    scheme = shard.scheme
-    largest_code = _LARGEST_FLOAT8 if scheme.is_float8 else 2**scheme.bits
-    lengths = read_scales(scheme, scales).float().norm(dim=-1)
-    return (lengths.max() * largest_code * shard.group_size**0.5).clamp(min=1)
+    largest_code = _LARGEST_CODES[shard.scheme.kernel_format]
+    length = scales.norm(dim=-1).max()
+    return (length * largest_code * shard.group_size**0.5).clamp(min=1)
 
 
 def row_factors(rows: torch.Tensor, gain: torch.Tensor | float) -> torch.Tensor:

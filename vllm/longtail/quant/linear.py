@@ -1,26 +1,35 @@
 """Quantized linear layers on the weight-only kernel."""
 
+import functools
+import itertools
 from typing import Any
 
 import torch
 
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.longtail import kernels
+from vllm.longtail.kernels.packing import PANEL_COLUMNS
 from vllm.longtail.quant import (
     backends,
     headroom,
     linear_op,  # noqa: F401
     parameters,
+    repacking,
 )
 from vllm.longtail.quant.backends import refusal
 from vllm.longtail.quant.formats import Scheme
-from vllm.longtail.quant.shard import Shard, unsupported_group, unsupported_size
+from vllm.longtail.quant.shard import Shard, unsupported_size
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.parameter import ModelWeightParameter, PackedvLLMParameter
-from vllm.model_executor.utils import refill_derived
+from vllm.model_executor.parameter import (
+    ModelWeightParameter,
+    PackedvLLMParameter,
+    PerTensorScaleParameter,
+)
+from vllm.model_executor.utils import set_weight_attrs
 from vllm.scalar_type import ScalarType, scalar_types
 
 
@@ -35,6 +44,8 @@ class WeightOnlyKernel(MPLinearKernel):
         # Plain attributes, so that torch.compile has nothing to trace.
         self.outputs, self.group_size = shard.outputs, shard.group_size
         self.format = shard.scheme.kernel_format
+        # Under activation order, the outputs of each product. Known once it has loaded.
+        self.spans: list[tuple[int, int]] = []
         kernels.load(backends.family())
 
     @classmethod
@@ -43,43 +54,78 @@ class WeightOnlyKernel(MPLinearKernel):
 
     @classmethod
     def can_implement(cls, c: MPLinearLayerConfig) -> tuple[bool, str | None]:
-        inputs, outputs = c.partition_weight_shape
-        group_size = None if c.group_size == -1 else c.group_size
         if c.act_type not in (torch.float16, torch.float32, *backends.scaled_dtypes()):
             return False, f"its activations are {c.act_type}. Pass --dtype float16"
-        reason = unsupported_size(inputs, outputs) or unsupported_group(
-            group_size, inputs, c.full_weight_shape[0]
-        )
+        reason = unsupported_size(*c.partition_weight_shape)
         return reason is None, reason
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        if self.config.act_type != torch.float16:
-            gain = headroom.largest_gain(self.shard, getattr(layer, self.w_s_name).data)
-            refill_derived(layer, "largest_gain", gain)
-        parameters.repack(layer, self.shard)
+        repacking.repack(layer, self.shard, self.config.act_type)
+        if (orders := repacking.input_orders(layer, self.shard)) is not None:
+            self._plan_products(repacking.has_one_order(orders))
+
+    def _plan_products(self, has_one_order: bool) -> None:
+        if has_one_order:
+            self.spans = self.spans or [(0, self.outputs)]
+            return
+        ends = [0, *itertools.accumulate(self.shard.output_sizes)]
+        problem = "its fused matrices have different activation orders"
+        if len(self.spans) == 1:
+            reason = f"{problem}, unlike those that it started with. Start again"
+            raise refusal(self.shard.name, f"{reason} from this checkpoint")
+        if any(end % PANEL_COLUMNS for end in ends[:-1]):
+            reason = f"{problem}, and sides that are not multiples of {PANEL_COLUMNS}"
+            raise refusal(self.shard.name, f"{reason}. Lower --tensor-parallel-size")
+        self.spans = list(itertools.pairwise(ends))
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         rows = x.reshape(-1, x.size(-1))
-        if self.config.act_type == torch.float16:
-            output = self._multiply(layer, rows, bias)
+        if self.shard.is_split_by_outputs:
+            output = self._multiply_all_inputs(layer, rows, bias)
         else:
-            factors = headroom.row_factors(rows, layer.largest_gain)
-            output = self._multiply(layer, (rows / factors).half(), None) * factors
-            if bias is not None:
-                output = output + bias
-            output = output.to(x.dtype)
-        return output.view(*x.shape[:-1], self.outputs)
+            output = self._multiply(layer, rows, bias)
+        return output.view(*x.shape[:-1], output.size(1))
+
+    def _multiply_all_inputs(
+        self, layer: Any, rows: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The other ranks' outputs are zeros, for the layer's all-reduce to fill."""
+        own = self._multiply(layer, tensor_model_parallel_all_gather(rows), None)
+        before = layer.tp_rank * self.outputs
+        after = self.shard.all_outputs - before - self.outputs
+        output = torch.nn.functional.pad(own, (before, after))
+        return output if bias is None else output + bias
 
     def _multiply(
+        self, layer: Any, rows: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        if self.config.act_type == torch.float16:
+            return self._multiply_halves(layer, rows, bias)
+        factors = headroom.row_factors(rows, layer.largest_gain)
+        output = self._multiply_halves(layer, (rows / factors).half(), None) * factors
+        return (output if bias is None else output + bias).to(rows.dtype)
+
+    def _multiply_halves(
         self, layer: torch.nn.Module, rows: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        packed = parameters.packed_weights(layer, self.shard)
-        weights = self.format, packed.weight, packed.scales, packed.zeros
-        return torch.ops.vllm.weight_only_linear(
-            rows, self.outputs, *weights, self.group_size, bias
-        )
+        packed = repacking.packed_weights(layer, self.shard)
+        weights = packed.weight, packed.scales, packed.zeros
+        multiply, size = torch.ops.vllm.weight_only_linear, self.group_size
+        if (orders := repacking.input_orders(layer, self.shard)) is None:
+            return multiply(rows, self.outputs, self.format, *weights, size, bias)
+        products = []
+        for index, (first, end) in enumerate(self.spans):
+            panels = slice(first // PANEL_COLUMNS, -(-end // PANEL_COLUMNS))
+            products.append(
+                multiply(
+                    *(rows.index_select(1, orders[index]), end - first, self.format),
+                    *(None if each is None else each[panels] for each in weights),
+                    *(size, None if bias is None else bias[first:end]),
+                )
+            )
+        return torch.cat(products, dim=1) if len(products) > 1 else products[0]
 
 
 @register_weight_loader_v2_supported_method
@@ -105,7 +151,7 @@ class WeightOnlyLinearMethod(LinearMethodBase):
             # An output head is padded beyond the checkpoint's vocabulary.
             getattr(layer, "org_vocab_size", output_size),
             input_size,
-        )
+        ).with_whole_groups()
         config = MPLinearLayerConfig(
             full_weight_shape=(input_size, output_size),
             partition_weight_shape=(shard.inputs, shard.outputs),
@@ -131,26 +177,13 @@ class WeightOnlyLinearMethod(LinearMethodBase):
         self.kernel = WeightOnlyKernel(config, shard)
         loader = extra_weight_attrs["weight_loader"]
         for name, placeholder in parameters.placeholders(shard, loader).items():
-            layer.register_parameter(name, self._parameter(placeholder))
+            layer.register_parameter(name, _parameter(shard, placeholder))
+        if self.scheme.is_ordered:
+            name = self.scheme.format.group_ids
+            layer.register_parameter(name, _group_ids(shard, loader))
         parameters.accept_ignored(layer, shard)
         # Upstream reads this to recover a layer's weights, for latent attention.
-        layer.input_size_per_partition = shard.inputs
-
-    def _parameter(self, placeholder: parameters.Placeholder) -> torch.nn.Parameter:
-        dims = (1, 0) if self.scheme.format.is_transposed else (0, 1)
-        common = {
-            "data": placeholder.data,
-            "weight_loader": placeholder.loader,
-            "output_dim": dims[0],
-            "input_dim": dims[1],
-        }
-        if placeholder.packed_along is None:
-            return ModelWeightParameter(**common)
-        return PackedvLLMParameter(
-            packed_dim=dims[placeholder.packed_along],
-            packed_factor=self.scheme.values_per_word,
-            **common,
-        )
+        layer.input_size_per_partition = input_size_per_partition
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         self.kernel.process_weights_after_loading(layer)
@@ -161,8 +194,41 @@ class WeightOnlyLinearMethod(LinearMethodBase):
         return self.kernel.apply_weights(layer, x, bias)
 
 
+def _parameter(shard: Shard, placeholder: parameters.Placeholder) -> torch.nn.Parameter:
+    dims = (1, 0) if shard.scheme.format.is_transposed else (0, 1)
+    common = {
+        "data": placeholder.data,
+        "weight_loader": placeholder.loader,
+        "output_dim": dims[0],
+        # A row-parallel layer's loader cuts this side.
+        "input_dim": dims[0] if shard.is_split_by_outputs else dims[1],
+    }
+    if placeholder.packed_along is None:
+        parameter = ModelWeightParameter(**common)
+    else:
+        parameter = PackedvLLMParameter(
+            packed_dim=dims[placeholder.packed_along],
+            packed_factor=shard.scheme.values_per_element,
+            **common,
+        )
+    set_weight_attrs(parameter, placeholder.attributes)
+    return parameter
+
+
+def _group_ids(shard: Shard, loader: parameters.Loader) -> torch.nn.Parameter:
+    """Upstream gives this class a row for each fused matrix, and never cuts a row."""
+
+    @functools.wraps(loader)
+    def load(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+        return loader(param, loaded_weight[None], *args, **kwargs)
+
+    return PerTensorScaleParameter(data=parameters.group_ids(shard), weight_loader=load)
+
+
 def _weight_type(scheme: Scheme) -> ScalarType:
     if scheme.is_float8:
         return scalar_types.float8_e4m3fn
+    if scheme.is_float4:
+        return scalar_types.float4_e2m1f
     bias = 0 if scheme.has_zero_points else 1 << (scheme.bits - 1)
     return ScalarType.uint(scheme.bits, bias)

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from vllm.longtail.kernels.matmul import Matrix
-from vllm.longtail.quant import few_rows, parameters
+from vllm.longtail.quant import few_rows, repacking
 from vllm.longtail.quant.experts import GroupedExperts
 from vllm.longtail.quant.linear import WeightOnlyLinearMethod
-from vllm.longtail.quant.moe import WeightOnlyMoEMethod
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -20,16 +19,14 @@ def matrices_of(layer: Any) -> list[Matrix]:
     method = getattr(layer, "quant_method", None)
     if isinstance(method, WeightOnlyLinearMethod):
         shard = method.kernel.shard
-        packed = parameters.packed_weights(layer, shard)
+        packed = repacking.packed_weights(layer, shard)
         format, tensors = shard.scheme.kernel_format, (packed.weight, packed.scales)
         arguments = format, *tensors, packed.zeros, shard.group_size
         return [Matrix(shard.outputs, shard.inputs, *arguments)]
     experts = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
     if isinstance(experts, GroupedExperts):
-        is_quantized = isinstance(method, WeightOnlyMoEMethod)
-        name = method.scheme.format.weight if is_quantized else "weight"  # type: ignore[union-attr]
         weights: list[Any] = [
-            getattr(layer, prefix + name, None) for prefix in ("w13_", "w2_")
+            getattr(layer, name, None) for name in ("w13_weight", "w2_weight")
         ]
         # The module that runs the experts shows their method too, and has no weights.
         return [] if weights[0] is None else experts.matrices(*weights)

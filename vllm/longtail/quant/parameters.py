@@ -1,22 +1,21 @@
-"""A layer's parameters: as the checkpoint has them, and then packed in their place."""
+"""A layer's parameters as the checkpoint has them, and the loaders that fill them."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from vllm.longtail.kernels.packing import PackedWeights, pack
 from vllm.longtail.quant import formats
 from vllm.longtail.quant.shard import Shard
-from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-from vllm.model_executor.utils import replace_parameter, set_weight_attrs
+from vllm.model_executor.utils import set_weight_attrs
 
 Loader = Callable[..., Any]
+Conversion = Callable[[Shard, torch.Tensor], torch.Tensor]
 
-# Experts are packed this many values at a time, to bound the temporaries.
-_VALUES_AT_ONCE = 1 << 26
+# Upstream warns of a tensor whose parameter has another dtype.
+_IGNORED_DTYPES = {"shape": torch.int64, "idx": torch.int32, "point": torch.int8}
 
 
 @dataclass(frozen=True)
@@ -25,139 +24,107 @@ class Placeholder:
 
     data: torch.Tensor
     loader: Loader
-    packed_along: int | None
+    packed_along: int | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 def placeholders(shard: Shard, loader: Loader, *experts: int) -> dict[str, Placeholder]:
-    """The layer's tensors, by their names in the checkpoint."""
+    """The layer's matrices, by their names in the checkpoint."""
     scheme, layout = shard.scheme, shard.scheme.format
 
     def placeholder(
-        columns: int, dtype: torch.dtype, load: Loader, along: int | None = None
+        columns: int,
+        dtype: torch.dtype,
+        convert: Conversion,
+        along: int | None = None,
+        dummy_value: float | None = None,
     ) -> Placeholder:
         shape = [shard.outputs, columns]
         if along is not None:
-            shape[along] //= scheme.values_per_word
+            shape[along] //= scheme.values_per_element
         if layout.is_transposed:
             shape.reverse()
-        return Placeholder(torch.zeros(*experts, *shape, dtype=dtype), load, along)
 
-    @functools.wraps(loader)
-    def expanding(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
-        return loader(param, shard.expand_groups(loaded_weight), *args, **kwargs)
+        @functools.wraps(loader)
+        def load(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
+            return loader(param, convert(shard, loaded_weight), *args, **kwargs)
 
-    codes = torch.float8_e4m3fn if scheme.is_float8 else torch.int32
+        data = torch.zeros(*experts, *shape, dtype=dtype)
+        return Placeholder(data, load, along, {"dummy_weight_value": dummy_value})
 
-    @functools.wraps(loader)
-    def same_type(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> Any:
-        # A copy would convert the values, and the scales would then apply to them.
-        if loaded_weight.dtype != codes:
-            raise ValueError(
-                f"{shard.name} is stored as {loaded_weight.dtype}, but its "
-                f"quantization_config means {codes}. If the checkpoint leaves this "
-                "layer unquantized, list it as such there. Otherwise use another "
-                "quantization of this model."
-            )
-        return loader(param, loaded_weight, *args, **kwargs)
-
-    scales = torch.float32 if scheme.is_float8 else torch.float16
-    result = {
-        layout.weight: placeholder(shard.inputs, codes, same_type, layout.packed_along),
-        layout.scales: placeholder(shard.groups, scales, expanding),
-    }
-    # So that a scale which nothing loads is noticed.
-    result[layout.scales].data.fill_(torch.nan)
+    scales = placeholder(shard.groups, scheme.scale_dtype, _scales)
+    if scales.data.is_floating_point():
+        scales.data.fill_(torch.nan)  # so that a scale which nothing loads is noticed
+    weight = placeholder(shard.inputs, layout.dtype, _codes, layout.packed_along)
+    result = {layout.weight: weight, layout.scales: scales}
     if layout.zeros:
-        along = formats.OUTPUTS
-        result[layout.zeros] = placeholder(shard.groups, torch.int32, expanding, along)
+        along = formats.OUTPUTS if scheme.is_in_words else None
+        result[layout.zeros] = placeholder(
+            shard.groups, layout.dtype, Shard.expand_groups, along, dummy_value=0
+        )
+    if layout.global_scale:
+        result[layout.global_scale] = placeholder(1, torch.float32, _global_scale)
+        result[layout.global_scale].data.fill_(torch.nan)
+        scales.attributes["dummy_weight_value"] = 1
     return result
+
+
+def group_ids(shard: Shard, *experts: int) -> torch.Tensor:
+    """Room for those of each matrix that the layer fuses."""
+    shape = *experts, len(shard.output_sizes), shard.inputs
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def _codes(shard: Shard, stored: torch.Tensor) -> torch.Tensor:
+    layout = shard.scheme.format
+    # A copy would convert the values, and the scales would then apply to them.
+    if stored.dtype != layout.dtype:
+        raise _contradiction(shard, f"is stored as {stored.dtype}", layout.dtype)
+    if not layout.is_packed_on_load:
+        return stored
+    if not stored.is_meta and (stored.min() < -8 or stored.max() > 7):
+        raise _contradiction(shard, "has weights of 8 bits", "4")
+    return formats.two_to_a_byte(stored)
+
+
+def _scales(shard: Shard, stored: torch.Tensor) -> torch.Tensor:
+    scheme = shard.scheme
+    if scheme.is_float4:
+        if stored.itemsize != 1:
+            found = f"has scales of {stored.dtype}"
+            raise _contradiction(shard, found, scheme.scale_dtype)
+        return shard.expand_groups(stored.view(torch.uint8)).view(scheme.scale_dtype)
+    if not scheme.is_in_words:
+        stored = formats.as_numbers(stored) * scheme.format.scale_factor
+    return shard.expand_groups(stored)
+
+
+def _global_scale(shard: Shard, stored: torch.Tensor) -> torch.Tensor:
+    divides = shard.scheme.format.divides_by_global_scale
+    return shard.expand_global_scale(1 / stored.float() if divides else stored)
+
+
+def _contradiction(shard: Shard, found: str, meant: object) -> ValueError:
+    return ValueError(
+        f"{shard.name} {found}, but its quantization_config means {meant}. If the "
+        "checkpoint leaves this layer unquantized, list it as such there. Otherwise "
+        "use another quantization of this model."
+    )
 
 
 def accept_ignored(layer: torch.nn.Module, shard: Shard, prefix: str = "") -> None:
     """Give the tensors that we have no use for somewhere to go."""
     for name in shard.scheme.ignored:
-        # Upstream warns of a tensor whose parameter has another dtype.
-        dtype = torch.int64 if name == "weight_shape" else torch.float32
-        parameter = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-        set_weight_attrs(parameter, {"weight_loader": _discard})
-        layer.register_parameter(prefix + name, parameter)
+        dtype = _IGNORED_DTYPES.get(name.rpartition("_")[2], torch.float32)
+        layer.register_parameter(prefix + name, loading_only(_discard, dtype))
+
+
+def loading_only(loader: Loader, dtype: torch.dtype) -> torch.nn.Parameter:
+    """A parameter that holds nothing."""
+    parameter = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+    set_weight_attrs(parameter, {"weight_loader": loader})
+    return parameter
 
 
 def _discard(param: Any, loaded_weight: Any, *args: Any, **kwargs: Any) -> bool:
     return True
-
-
-def repack(layer: torch.nn.Module, shard: Shard, prefix: str = "") -> None:
-    """Replace the loaded tensors by what the kernels read."""
-    layout = shard.scheme.format
-    names = [prefix + n for n in (layout.weight, layout.scales, layout.zeros) if n]
-    stored = [getattr(layer, name).data for name in names]
-    if stored[0].dim() == 2:
-        packed = _pack(shard, *stored)
-    else:
-        step = max(1, _VALUES_AT_ONCE // (shard.outputs * shard.inputs))
-        batches = zip(*(tensor.split(step) for tensor in stored), strict=True)
-        parts = [_pack(shard, *batch) for batch in batches]
-        packed = [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
-    for name, tensor in zip(names, packed, strict=False):
-        parameter = getattr(layer, name)
-        # Upstream keeps a parameter's larger storage. Only a direct reload needs it.
-        if tensor.nbytes < parameter.nbytes and not direct_reload_enabled():
-            parameter.data = parameter.new_empty(0)
-        replace_parameter(layer, name, tensor)
-
-
-def _pack(
-    shard: Shard,
-    weight: torch.Tensor,
-    scales: torch.Tensor,
-    zeros: torch.Tensor | None = None,
-) -> list[torch.Tensor]:
-    scheme = shard.scheme
-    if scales.isnan().any():
-        raise ValueError(
-            f"{shard.name} has missing or NaN scales ({scheme.format.scales}). If the "
-            "checkpoint leaves this layer unquantized, list it as such in the "
-            "quantization_config of config.json. Otherwise download it again."
-        )
-    if zeros is not None and formats.has_lost_zeros(scheme, zeros):
-        raise ValueError(
-            f"{shard.name} has a zero point of 0, and AutoGPTQ's way of packing that "
-            "has overwritten its neighbours in qzeros. Use a checkpoint from "
-            "GPTQModel, or a symmetric one."
-        )
-    points = None if zeros is None else formats.read_zeros(scheme, zeros)
-    if points is not None and scheme.is_symmetric:
-        _check_symmetric(shard, points)
-        points = None
-    packed = pack(
-        formats.read_codes(scheme, weight),
-        formats.read_scales(scheme, scales),
-        points,
-        scheme.kernel_format,
-    )
-    no_zeros = weight.new_empty(0, dtype=torch.uint8)
-    kept_zeros = no_zeros if packed.zeros is None else packed.zeros
-    return [packed.weight, packed.scales, kept_zeros]
-
-
-def _check_symmetric(shard: Shard, points: torch.Tensor) -> None:
-    """Like upstream we take the middle code, since writers disagree on how to store it.
-    Zero points that vary, though, mean that the config is wrong."""
-    loaded = points[points > 1]  # not padding, or those of a dummy load
-    if loaded.numel() and loaded.min() != loaded.max():
-        raise ValueError(
-            f"{shard.name} has zero points, but its quantization_config calls it "
-            'symmetric. Set "sym": false in config.json.'
-        )
-
-
-def packed_weights(
-    layer: torch.nn.Module, shard: Shard, prefix: str = ""
-) -> PackedWeights:
-    scheme, layout = shard.scheme, shard.scheme.format
-    return PackedWeights(
-        getattr(layer, prefix + layout.weight),
-        getattr(layer, prefix + layout.scales),
-        getattr(layer, f"{prefix}{layout.zeros}") if scheme.has_zero_points else None,
-    )

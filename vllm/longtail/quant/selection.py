@@ -12,35 +12,51 @@ from vllm.longtail.quant import backends
 from vllm.longtail.quant.backends import refusal
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 logger = init_logger(__name__)
 
 _WHEELS_WITH = {"volta": "sm70", "gcn": "HIP"}
-_FORMATS = "AWQ, GPTQ, compressed-tensors or FP8"
+_FORMATS = "AWQ, GPTQ, AutoRound, compressed-tensors, ModelOpt or FP8"
+_SLIMQUANT = "slimquant_w4a8"
+
+
+def check_method(model: "ModelConfig") -> None:
+    """Add the one method that upstream lacks, and refuse those that are unknown."""
+    from vllm.model_executor.layers import quantization
+
+    if model.quantization in quantization.QUANTIZATION_METHODS:
+        return
+    if model.quantization == _SLIMQUANT and backends.has_kernels():
+        from vllm.longtail.quant.configs.slimquant import SlimQuantConfig
+
+        quantization.register_quantization_config(_SLIMQUANT)(SlimQuantConfig)
+    elif backends.is_default():
+        raise _unknown_method(_writers_name(model))
 
 
 def config_class(method: str, upstream: type) -> type:
     """The class that reads the checkpoint's quantization_config."""
     if not backends.has_kernels():
         return upstream
-    from vllm.longtail.quant.configs import SUBCLASSES
+    from vllm.longtail.quant.configs import SUBCLASSES, WeightOnlyConfig
 
     # A plugin's method brings its own kernels.
     is_built_in = upstream.__module__.startswith("vllm.")
-    is_known = upstream in (*SUBCLASSES, *SUBCLASSES.values())
+    is_known = upstream in SUBCLASSES or issubclass(upstream, WeightOnlyConfig)
     if backends.is_default() and is_built_in and not is_known:
         raise _unknown_method(method)
     return SUBCLASSES.get(upstream, upstream)
 
 
-def register_config_class(method: str) -> None:
+def register_config_class(model: "ModelConfig") -> None:
     """Have upstream read the checkpoint's quantization_config with `config_class`."""
     from vllm.model_executor.layers import quantization
 
-    registered = quantization.get_quantization_config(method)
-    if (ours := config_class(method, registered)) is not registered:
-        quantization.register_quantization_config(method)(ours)
+    check_method(model)  # perhaps in another process than at first
+    registered = quantization.get_quantization_config(model.quantization)
+    if (ours := config_class(_writers_name(model), registered)) is not registered:
+        quantization.register_quantization_config(model.quantization)(ours)
 
 
 def check_backends(config: "VllmConfig") -> None:
@@ -63,7 +79,19 @@ def check_backends(config: "VllmConfig") -> None:
     from vllm.longtail.quant.configs import WeightOnlyConfig
 
     if not isinstance(config.quant_config, WeightOnlyConfig | None):
-        raise _unknown_method(config.model_config.quantization, *asked)
+        raise _unknown_method(_writers_name(config.model_config), *asked)
+
+
+def _writers_name(model: "ModelConfig") -> str:
+    """As the checkpoint has it. Upstream renames some methods."""
+    stated = model.model_arch_config.quantization_config or {}
+    method = stated.get("quant_method") or ""
+    if method.startswith("modelopt"):
+        algorithm = stated.get("quantization", stated).get("quant_algo")
+        return f"modelopt with quant_algo {algorithm}"
+    # With these, it is a flag or the architecture that has chosen another reader.
+    is_read = method in ("", "awq", "gptq", "compressed-tensors", "fp8")
+    return model.quantization if is_read else method
 
 
 def _unknown_method(method: str, backend: str | None = None) -> ValueError:

@@ -2,7 +2,7 @@
 
 One that is ignored can change what the weights mean, so each is honoured, a mere note,
 or refused by name. The lists are from the sources of AutoGPTQ 0.7.1, AutoAWQ 0.2.9,
-GPTQModel 7.7, auto-round 0.9.7, Optimum 2.3, transformers 5 and compressed-tensors.
+GPTQModel 7.7, auto-round 0.16, Optimum 2.3, transformers 5 and compressed-tensors.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,28 +14,30 @@ logger = init_logger(__name__)
 
 Config = Mapping[str, Any]
 
-# By upstream's parsers or by configs.py, which also refuse the values that cannot run.
+# By upstream's parsers or by configs/, which also refuse the values that cannot run.
 _HONOURED = """
     activation_scheme bits config_groups desc_act dynamic expert_dtype group_size ignore
     ignored_layers kv_cache_scheme lm_head method modules_in_block_to_quantize
     modules_to_not_convert moe_sparsity_config q_group_size quant_method
     quantization_status scale_fmt sparsity_config store_dtype sym total_num_heads
     total_num_kv_heads transform_config w_bit weight_block_size zero_point
+    block_name_to_quantize extra_config packing_format to_quant_block_names
 """
 # How the weights were found, or which kernel the writer would run them on. Settings for
 # activations are among them: with 16-bit activations, the same weights are more exact.
 _NOTES = """
     act_bits act_data_type act_dynamic act_group_aware act_group_size act_per_tensor
-    act_sym activation amp autoround_version backend batch_size block_name_to_quantize
+    act_sym activation amp autoround_version backend batch_size
     cache_block_outputs damp_auto_increment damp_percent dataset dequantize
     disable_exllama do_fuse enable_minmax_tuning enable_norm_bias_tuning
-    enable_quanted_input exllama_config extra_config fuse_max_seq_len
+    enable_quanted_input exllama_config fuse_max_seq_len
     global_compression_ratio gradient_accumulate_steps iters layer_config
     low_gpu_mem_usage lr max_input_length meta minmax_lr model_file_base_name
     model_name_or_path model_seqlen module_name_preceding_first_block modules_to_fuse
-    mse nsamples packing_format pad_token_id provider quant_block_list run_compressed
+    mse nsamples pad_token_id provider quant_block_list run_compressed
     scale_dtype seqlen static_attention_dtype static_groups static_kv_dtype
-    supported_types to_quant_block_names tokenizer true_sequential use_cuda_fp16
+    static_attention_granularity static_kv_granularity
+    supported_types tokenizer true_sequential use_cuda_fp16
     use_exllama use_optimized_inference version weight_per_tensor weight_scale_method
 """
 # Harmless only when unset, with what each means otherwise.
@@ -45,6 +47,8 @@ _MUST_BE_UNSET = {
     "is_marlin_format": "the weights are in Marlin's layout",
     "modules_to_convert": "other layers than linear ones are quantized",
     "rotation": "activations must be rotated as the model runs",
+    "rotation_config": "activations must be rotated as the model runs",
+    "spinquant_config": "activations must be rotated as the model runs",
     "super_bits": "the scales are quantized too",
     "super_group_size": "the scales are quantized too",
     "weight_scale_semantics": "the weights are divided by their scales",
@@ -60,8 +64,10 @@ _VALUES: dict[str, dict[str, tuple[str, ...]]] = {
     "awq": _INTEGERS | dict.fromkeys(("format", "checkpoint_format", "version"), _AWQ),
     "fp8": dict.fromkeys(("fmt", "format", "checkpoint_format"), _E4M3),
     "compressed-tensors": {},
+    "auto-round": {},
 }
 _KNOWN = {*_HONOURED.split(), *_NOTES.split(), *_MUST_BE_UNSET, "format"}
+_KNOWN_BY_METHOD = {"auto-round": ("data_type", "fmt")}
 
 
 def check_settings(config: Config) -> None:
@@ -73,7 +79,7 @@ def check_settings(config: Config) -> None:
         )
     if (method := _method(config)) not in _VALUES:
         return
-    read = {*_KNOWN, *_VALUES[method]}
+    read = {*_KNOWN, *_VALUES[method], *_KNOWN_BY_METHOD.get(method, ())}
     if unknown := sorted(key for key in config.keys() - read if config[key]):
         logger.warning_once(
             "No quantizer that we know writes %s in a quantization_config, so it is "

@@ -19,6 +19,7 @@ _DEFERRED = (_aten.cat, _aten.stack, _aten.slice)
 
 class LazyTensor(torch.Tensor):
     compute: Callable[[], torch.Tensor]
+    rows: Sequence["LazyTensor"] = ()  # of a stack, so that one can be had alone
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
@@ -29,6 +30,16 @@ class LazyTensor(torch.Tensor):
         return tensor
 
     @classmethod
+    def stack(cls, rows: Sequence["LazyTensor"]) -> "LazyTensor":
+        shape = len(rows), *rows[0].shape
+        tensor = cls(shape, lambda: torch.stack([row.compute() for row in rows]))
+        tensor.rows = rows
+        return tensor
+
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], lambda: self.compute().T.contiguous())
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -37,7 +48,11 @@ class LazyTensor(torch.Tensor):
             return operation(*values, **options)
 
         if operation.overloadpacket in _COPIES:
-            return cls(args[0].shape, args[0].compute)
+            copy = cls(args[0].shape, args[0].compute)
+            copy.rows = args[0].rows
+            return copy
+        if operation is _aten.select.int and args[0].rows and args[1] == 0:
+            return args[0].rows[args[2]].compute()
         inputs = args[0] if args and isinstance(args[0], list) else args[:1]
         is_on_weights = all(isinstance(each, cls) for each in inputs)
         if is_on_weights and operation.overloadpacket in _DEFERRED:

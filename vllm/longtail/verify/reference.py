@@ -188,7 +188,7 @@ class Reference:
             vars(part).pop("quantization_config", None)
             for part in (config, config.get_text_config())
         )
-        if quantization := outer or inner or self._stated.get("quantization_config"):
+        if quantization := outer or inner or self._other_quantization_config():
             tensors = dequantized(tensors, quantization)
         weights = {name: in_float32(tensor) for name, tensor in tensors.items()}
         if self._is_internvl:
@@ -215,6 +215,13 @@ class Reference:
         if unused := sorted(report["unexpected_keys"]):
             self.notes.append(f"transformers does not use {quote_some(unused)}")
         return model
+
+    def _other_quantization_config(self) -> Mapping[str, Any] | None:
+        """Where early releases of compressed-tensors and of ModelOpt put it."""
+        for key in ("quantization_config", "compression_config"):
+            if self._stated.get(key):
+                return self._stated[key]
+        return Folder(self._path).table("hf_quant_config.json")
 
     def _model_class(self) -> Any:
         for classes in _AUTO_CLASSES.values():

@@ -44,8 +44,8 @@ _DROPPED = Finding(
 )
 _REORDERED = Finding(
     "Activation orders that nothing consumed",
-    "The checkpoint was quantized with desc_act, which the kernels do not support. "
-    "Use one without it.",
+    "The checkpoint was quantized in activation order. If config.json does not say so, "
+    'set "desc_act": true there. Otherwise use a checkpoint without it.',
 )
 _DROPPED_HEAD = Finding(
     "An output head that differs from the embedding was dropped as tied",
