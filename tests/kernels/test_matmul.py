@@ -383,6 +383,14 @@ def test_packing_refuses_fp4_that_would_come_out_wrong(
         pack(codes, torch.full((8, 2), scale), None, "fp4", torch.tensor(global_scale))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e8m0fnu])
+def test_fp4_padding_is_zero(dtype):
+    """Whole columns of the lowest scale, which for E8M0 is 2^-127."""
+    nothing = torch.zeros(8, 32, dtype=torch.uint8)
+    packed = pack(nothing, nothing[:, :2].view(dtype), None, "fp4")
+    assert not unpack("fp4", packed.weight, packed.scales, None, 16, 8, 32).any()
+
+
 def test_fp4_takes_only_its_own_groups(device):
     product = DenseProduct(Weights("nvfp4", (32, 64), device=device), 1)
     product.weights.group_size = 64
