@@ -57,7 +57,9 @@ class VoltaKernels(CountedKernels):
             read_ratio=read / (_COUNTED_COLUMNS * inner * format.bytes_per_weight),
         )
 
-    def _count(self, format: Format, variant: Variant, rows: int, inner: int) -> Traffic:
+    def _count(
+        self, format: Format, variant: Variant, rows: int, inner: int
+    ) -> Traffic:
         """The traffic to a narrow slice of a matrix: the whole has the same ratios."""
         if (key := (format, variant, rows, inner)) not in self._counted:
             shape = _COUNTED_COLUMNS, inner

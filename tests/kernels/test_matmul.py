@@ -187,7 +187,9 @@ def test_scales_and_activations_at_the_ends_of_their_ranges(
         (torch.arange(90, 115, dtype=torch.uint8).view(torch.float8_e8m0fnu), 1, 32),
     ],
 )
-def test_fp4_is_exact_for_every_code_and_scale(device, scales, global_scale, group_size):
+def test_fp4_is_exact_for_every_code_and_scale(
+    device, scales, global_scale, group_size
+):
     """A column has all the scales, and each column has a code of its own."""
     inner = len(scales) * group_size
     codes = torch.arange(16, dtype=torch.uint8)[:, None].expand(16, inner)

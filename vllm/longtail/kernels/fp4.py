@@ -46,13 +46,13 @@ def split_scales(scales: Tensor, global_scales: Tensor | float) -> Scales:
     unit = (bits & _EXPONENT_BITS).view(torch.float32) / 2**_TOP_EXPONENT
     halves = (scales / unit[..., None]).half()
     data = (halves.view(torch.int16) >> _SCALE_SHIFT).to(torch.uint8)
-    pairs = pad(data, (0, data.size(-1) % 2)).contiguous().view(torch.int16)
+    pairs = _viewed_as(pad(data, (0, data.size(-1) % 2)), torch.int16)
     return Scales(pairs, unit * _CODE_FACTOR * global_scales)
 
 
 def group_scales(pairs: Tensor) -> Tensor:
     """[..., groups] in fp16, with a spare one if their number is odd."""
-    data = pairs.contiguous().view(torch.uint8)
+    data = _viewed_as(pairs, torch.uint8)
     return data.short().bitwise_left_shift_(_SCALE_SHIFT).view(torch.half)
 
 
@@ -62,14 +62,19 @@ def encode(codes: Tensor) -> Tensor:
     halves = torch.zeros_like(pairs[..., 0, :], dtype=torch.int16)
     for pair, (magnitude, sign) in zip(pairs.unbind(-2), _PLACES, strict=True):
         halves |= (pair & 7).short() << magnitude | (pair >> 3).short() << sign
-    return halves.flatten(-2).contiguous().view(torch.uint8)
+    return _viewed_as(halves.flatten(-2), torch.uint8)
 
 
 def decode(data: Tensor) -> Tensor:
     """From those bytes to the fp16 numbers that the kernels read them as."""
-    halves = data.contiguous().view(torch.int16).unflatten(-1, (-1, 2))
+    halves = _viewed_as(data, torch.int16).unflatten(-1, (-1, 2))
     pairs = [
         (halves << 9 - magnitude) & 0x0E00 | (halves << 15 - sign) & -0x8000
         for magnitude, sign in _PLACES
     ]
     return torch.stack(pairs, dim=-2).flatten(-3).view(torch.half)
+
+
+def _viewed_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """By way of one dimension, since one of size 1 may have any stride."""
+    return tensor.contiguous().view(-1).view(dtype).view(*tensor.shape[:-1], -1)
