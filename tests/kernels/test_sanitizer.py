@@ -18,7 +18,8 @@ SELECTION = (
     " or (page_edge and 64-16) or (test_ragged and 40-) or (test_experts and True-17)"
     " or absent_experts or mostly_idle or number_of_few_rows or test_every_variant"
     " or test_delta_variants or test_delta_checkpoints or test_delta_with_no_tokens"
-    " or (test_splits_add_up and 29-32) or splits_of_fp4 or one_sort or dequantize_is_exact"
+    " or (test_splits_add_up and 29-32) or one_sort or dequantize_is_exact"
+    " or splits_of_fp4"
 )
 
 

@@ -44,7 +44,7 @@ def kernels(format: str, for_experts: bool) -> Iterator[Kernel]:
 
 
 def _quantizations(format: str) -> tuple[str, str]:
-    """The richest and the plainest: with zero points and without, or NVFP4 and MXFP4."""
+    """The richest and the plainest: with zero points and not, or NVFP4 and MXFP4."""
     names = [name for name, kind in QUANTIZATIONS.items() if kind.format == format]
     return names[-1], names[0]
 
