@@ -9,7 +9,7 @@ endif()
 
 set(kernel_sources
   attention/sizes/head80_to_128.cu attention/sizes/head256.cu attention/sizes/head64.cu
-  attention/launch.cu quant/launch.cu)
+  attention/sizes/head512_and_latent.cu attention/launch.cu quant/launch.cu)
 set(volta_kernel_sources gated_delta/launch.cu)
 set(volta_sources ${volta_kernel_sources} ops/gated_delta.cpp)
 

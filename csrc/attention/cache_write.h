@@ -38,12 +38,13 @@ static LT_KERNEL(kCacheWriteThreads) void write_kv_cache(const CacheWriteParams 
   const int64_t page = cache_slot / cache.page_size;
   const int slot = cache_slot % cache.page_size;
 
-  const int chunks = params.head_size / kHalvesPerChunk;
+  const int chunks = cache.keys.dims / kHalvesPerChunk;
   for (int item = arch::thread_index(); item < params.kv_heads * chunks;
        item += kCacheWriteThreads) {
     const int head = item / chunks, chunk = item % chunks;
     copy_chunk(cache, params.keys.row(token, head), cache.keys.row(page, head, slot),
                cache.keys.scale, chunk);
+    if (chunk * kHalvesPerChunk >= cache.values.dims) continue;
     copy_chunk(cache, params.values.row(token, head), cache.values.row(page, head, slot),
                cache.values.scale, chunk);
   }

@@ -32,18 +32,18 @@ constexpr int kMinMergeBlocksPerMultiprocessor = 4, kMaxMergeBlocksPerMultiproce
 constexpr int64_t kMaxScratchBytes = 32 << 20;
 
 int64_t partial_bytes(const AttentionParams& params) {
-  return params.head_size * sizeof(float) + sizeof(Float2);
+  return params.value_size() * sizeof(float) + sizeof(Float2);
 }
 
 int merge_slices(const AttentionParams& params, int slice_lanes) {
-  return ceil_div(params.head_size, slice_lanes * kDimsPerMergeLane);
+  return ceil_div(params.value_size(), slice_lanes * kDimsPerMergeLane);
 }
 
 // The widest slices that fill the card, unless the lanes would run out of splits.
 int choose_slice_lanes(const AttentionParams& params, int64_t rows, int64_t max_splits,
                        int multiprocessors) {
   const auto should_narrow = [&](int lanes) {
-    if (lanes / 2 * kDimsPerMergeLane >= params.head_size) return true;
+    if (lanes / 2 * kDimsPerMergeLane >= params.value_size()) return true;
     return rows * merge_slices(params, lanes) < kMinMergeBlocksPerMultiprocessor * multiprocessors &&
            max_splits > arch::kWarpSize / lanes * kMergeLoadsInFlight;
   };
@@ -54,7 +54,7 @@ int choose_slice_lanes(const AttentionParams& params, int64_t rows, int64_t max_
 
 void place_partials(Partials& partials, const AttentionParams& params, void* memory, int64_t count) {
   partials.outputs = static_cast<float*>(memory);
-  partials.totals = reinterpret_cast<Float2*>(partials.outputs + count * params.head_size);
+  partials.totals = reinterpret_cast<Float2*>(partials.outputs + count * params.value_size());
 }
 
 // Launches kernels under names that carry the variant's.
@@ -192,11 +192,15 @@ std::vector<Variant> variants_for(VariantKey key, std::integer_sequence<int, hea
   return variants_at<head_dims>(key);
 }
 
+std::vector<Variant> variants_for(VariantKey key) {
+  return key.is_latent ? latent_variants(key) : variants_for(key, prefill::HeadSizes{});
+}
+
 Variant choose_variant(const AttentionParams& params, const std::optional<std::string>& name) {
-  const VariantKey key{params.head_size, params.cache.is_float8,
-                       params.soft_cap != 0 || params.alibi_slopes};
+  const VariantKey key{params.head_size(), params.cache.is_float8,
+                       params.soft_cap != 0 || params.alibi_slopes, params.is_latent};
   std::string known;
-  for (const Variant& variant : variants_for(key, prefill::HeadSizes{})) {
+  for (const Variant& variant : variants_for(key)) {
     if (!name || variant.name == *name) return variant;
     known += (known.empty() ? "" : ", ") + variant.name;
   }
@@ -214,7 +218,7 @@ std::vector<int64_t> compiled_head_sizes() { return as_list(prefill::HeadSizes{}
 
 std::vector<std::string> variant_names(VariantKey key) {
   std::vector<std::string> names;
-  for (const Variant& variant : variants_for(key, prefill::HeadSizes{})) names.push_back(variant.name);
+  for (const Variant& variant : variants_for(key)) names.push_back(variant.name);
   return names;
 }
 
@@ -224,10 +228,14 @@ void launch_attention(AttentionParams params, LengthHints hints,
   const Variant variant = choose_variant(params, variant_name);
   if (params.tokens == 0 || params.sequences == 0) return;
 
-  const int limit = std::clamp(variant.max_decode_rows / params.heads_per_kv_head, 1, kMaxDecodeTokens);
+  const int limit =
+      variant.decode
+          ? std::clamp(variant.max_decode_rows / params.heads_per_kv_head, 1, kMaxDecodeTokens)
+          : 0;
   const int64_t longest = std::clamp<int64_t>(hints.max_query_tokens, 1, params.tokens);
   const int64_t shortest = params.tokens - (params.sequences - 1) * longest;  // at least
-  const bool has_prefill = longest > limit, has_decode = !has_prefill || shortest <= limit;
+  const bool has_prefill = longest > limit;
+  const bool has_decode = variant.decode && (!has_prefill || shortest <= limit);
   // A kernel that is launched alone takes every sequence, whatever its length.
   params.decode_token_limit = !has_prefill ? params.tokens : has_decode ? limit : 0;
 

@@ -17,7 +17,7 @@ LT_DEVICE void merge_slice(const AttentionParams& params, const Partials& partia
                            int token, int head, int slice) {
   const unsigned lane = arch::thread_index(), lanes = partials.slice_lanes;
   const int dim = (slice * lanes + lane % lanes) * kDimsPerMergeLane;
-  const bool in_head = dim < params.head_size;
+  const bool in_head = dim < params.value_size();
 
   RunningSoftmax softmax;
   Float4 merged{};
@@ -30,7 +30,7 @@ LT_DEVICE void merge_slice(const AttentionParams& params, const Partials& partia
     for (int turn = 0; turn < kMergeLoadsInFlight; ++turn) {
       const int split = first + turn * step;
       const int64_t index = splits.first + int64_t(split) * splits.stride;
-      const float* output = partials.outputs + index * params.head_size + dim;
+      const float* output = partials.outputs + index * params.value_size() + dim;
       totals[turn] = arch::load_global(partials.totals + index, split < splits.count);
       outputs[turn] =
           arch::load_global(reinterpret_cast<const Float4*>(output), split < splits.count && in_head);
@@ -59,6 +59,7 @@ LT_DEVICE void merge_slice(const AttentionParams& params, const Partials& partia
     }
   }
 
+  write_log_sum(params, softmax, token, head, slice == 0 && lane == 0);
   const float factor = output_factor(params, softmax, head);
   const auto pair = [&](int index) {
     return arch::pack_halves(merged.items[index] * factor, merged.items[index + 1] * factor);

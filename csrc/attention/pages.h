@@ -21,7 +21,7 @@ class PageReader {
       : params_(params),
         wanted_(wanted),
         table_offset_(sequence.index * params.block_table_stride),
-        first_slot_(params.block_table ? 0 : sequence.first_token),
+        first_slot_(sequence.first_slot(params)),
         kv_head_(kv_head) {}
 
   // The rest of `key`'s group follows in the next slots.
@@ -40,7 +40,7 @@ class PageReader {
     const char* row = source.row(place.page, kv_head_, place.slot + ahead);
     return arch::load_global(
         reinterpret_cast<const Chunk*>(row) + chunk,
-        wanted_.contains(key + ahead) && chunk * kHalvesPerChunk < params_.head_size);
+        wanted_.contains(key + ahead) && chunk * kHalvesPerChunk < source.dims);
   }
 
   // Apart from read(), so that nothing waits for a load before it must.

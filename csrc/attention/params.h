@@ -5,7 +5,10 @@
 
 namespace longtail::attention {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
+// Latent attention has one KV head, whose values are the first dims of its keys. The
+// keys' other dims carry the rotary embedding.
+constexpr int kMaxLatentSize = 512, kMaxRotarySize = 64;
 
 // A page holds a whole number of key groups, so an aligned group never
 // straddles two pages.
@@ -30,6 +33,7 @@ struct PagedTensor {
   char* data;
   int64_t page_stride, head_stride;
   int slot_stride;
+  int dims;            // of a row. Values may have fewer than keys
   const float* scale;  // 8-bit only: what a cached number is multiplied by
 
   LT_ANYWHERE char* row(int64_t page, int head, int slot) const {
@@ -53,17 +57,19 @@ struct AttentionParams {
   TokenTensor<Half> output;
   TokenTensor<const Half> query;
   KvCache cache;
+  bool is_latent;
+  float* log_sums;  // [heads, tokens] of the log of softmax's denominator, or null
 
   // Null when keys and values are packed by token like the queries. Page 0 is
-  // then endless, and each sequence's slots begin at its first token.
+  // then endless, and each sequence's slots begin at its entry in `key_starts`.
   const int32_t* block_table;
   int block_table_stride;
   const int32_t* query_starts;  // [sequences + 1]
-  const int32_t* key_counts;    // [sequences]; null with the block table
+  const int32_t* key_counts;    // [sequences], with a block table
+  const int32_t* key_starts;    // [sequences + 1], without one
 
   int sequences, tokens, kv_heads;
   int heads_per_kv_head;
-  int head_size;
 
   float scale;
   bool causal;
@@ -80,6 +86,8 @@ struct AttentionParams {
   int decode_token_limit;
 
   LT_ANYWHERE int heads() const { return kv_heads * heads_per_kv_head; }
+  LT_ANYWHERE int head_size() const { return cache.keys.dims; }
+  LT_ANYWHERE int value_size() const { return cache.values.dims; }
 };
 
 constexpr int kDimsPerMergeLane = 4, kMergeLoadsInFlight = 8;
@@ -139,7 +147,7 @@ struct CacheWriteParams {
   KvCache cache;
   TokenTensor<const Half> keys, values;
   const int64_t* slots;  // [tokens]; negative for padding
-  int tokens, kv_heads, head_size;
+  int tokens, kv_heads;
 };
 
 }  // namespace longtail::attention

@@ -48,7 +48,7 @@ class RowTile {
     const QueryRow row = origin.row(params_, row_in_tile);
     const Half* query = params_.query.row(origin.first_token + row.token, row.head);
     return arch::load_global(reinterpret_cast<const Half8*>(query) + chunk,
-                             chunk * kHalvesPerChunk < params_.head_size);
+                             chunk * kHalvesPerChunk < params_.head_size());
   }
 
   // Turns the dot products with a tile of keys into softmax weights, and
@@ -97,7 +97,11 @@ class RowTile {
 
   LT_DEVICE void write_output(TileOrigin origin) const {
     const auto factors = by_output_row<float>([&](int held) {
-      return output_factor(params_, row_total(held), held_row(origin, held).head);
+      const QueryRow row = held_row(origin, held);
+      const RunningSoftmax total = row_total(held);
+      write_log_sum(params_, total, origin.first_token + row.token, row.head,
+                    row.exists && layout_.leads_row());
+      return output_factor(params_, total, row.head);
     });
     for_each_output_row(origin, [&](int index, QueryRow row) {
       Half* output = params_.output.row(origin.first_token + row.token, row.head);
@@ -105,7 +109,7 @@ class RowTile {
       for_each_dim_pair(index, [&](int dim, float first, float second) {
         arch::store_global(reinterpret_cast<Half2*>(output + dim),
                            arch::pack_halves(first * factor, second * factor),
-                           row.exists && dim < params_.head_size);
+                           row.exists && dim < params_.value_size());
       });
     });
   }
@@ -121,10 +125,10 @@ class RowTile {
                          row.exists && layout_.leads_row());
     }
     for_each_output_row(origin, [&](int index, QueryRow row) {
-      float* partial = partials.outputs + index_of(row) * params_.head_size;
+      float* partial = partials.outputs + index_of(row) * params_.value_size();
       for_each_dim_pair(index, [&](int dim, float first, float second) {
         arch::store_global(reinterpret_cast<Float2*>(partial + dim), Float2{first, second},
-                           row.exists && dim < params_.head_size);
+                           row.exists && dim < params_.value_size());
       });
     });
   }

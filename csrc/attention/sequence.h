@@ -45,7 +45,12 @@ struct Sequence {
   LT_DEVICE Sequence(const AttentionParams& params, int index) : index(index) {
     first_token = arch::load_global(params.query_starts + index);
     tokens = arch::load_global(params.query_starts + index + 1) - first_token;
-    keys = params.key_counts ? arch::load_global(params.key_counts + index) : tokens;
+    keys = params.block_table ? arch::load_global(params.key_counts + index)
+                              : arch::load_global(params.key_starts + index + 1) - first_slot(params);
+  }
+
+  LT_DEVICE int first_slot(const AttentionParams& params) const {
+    return params.block_table ? 0 : arch::load_global(params.key_starts + index);
   }
 
   LT_DEVICE bool is_decode(const AttentionParams& params) const {

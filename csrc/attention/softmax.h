@@ -49,4 +49,12 @@ LT_DEVICE float output_factor(const AttentionParams& params, RunningSoftmax soft
   return softmax.sum == 0 ? 0.0f : factor * arch::fast_reciprocal(softmax.sum);
 }
 
+// With this, the caller can merge the outputs of calls that each had some of a row's keys.
+LT_DEVICE void write_log_sum(const AttentionParams& params, RunningSoftmax softmax, int token,
+                             int head, bool active) {
+  if (!params.log_sums) return;
+  arch::store_global(params.log_sums + (head * params.tokens + token),
+                     (softmax.shift() + log2f(softmax.sum)) * (1 / kLog2E), active);
+}
+
 }  // namespace longtail::attention

@@ -13,6 +13,7 @@ namespace longtail::attention {
 struct VariantKey {
   int head_size;
   bool is_float8, adjusts_scores;
+  bool is_latent = false;
 };
 
 struct PrefillKernel {
@@ -25,8 +26,8 @@ struct PrefillKernel {
 struct Variant {
   std::string name;
   PrefillKernel prefill;
-  void (*decode)(DecodeParams);
-  int max_decode_rows;  // a sequence with more goes to prefill
+  void (*decode)(DecodeParams) = nullptr;  // if prefill takes every sequence
+  int max_decode_rows = 0;                 // a sequence with more goes to prefill
   // Takes prefill's place if it holds the longest sequence's rows.
   std::optional<PrefillKernel> few_row_prefill = {};
 };
@@ -34,5 +35,8 @@ struct Variant {
 // The first is the built-in choice.
 template <int head_dims>
 std::vector<Variant> variants_at(VariantKey key);
+template <>
+std::vector<Variant> variants_at<kMaxHeadSize>(VariantKey key);
+std::vector<Variant> latent_variants(VariantKey key);
 
 }  // namespace longtail::attention

@@ -15,10 +15,10 @@ constexpr bool kTablesAreOnHost = true;
 constexpr bool kTablesAreOnHost = false;
 #endif
 
-inline void check_query_starts(const attention::AttentionParams& params) {
-  const int32_t *first = params.query_starts, *last = first + params.sequences;
-  STD_TORCH_CHECK(*first >= 0 && std::is_sorted(first, last + 1) && *last <= params.tokens,
-                  "query_start_loc must rise, from 0 to at most the ", params.tokens, " tokens");
+inline void check_starts(const char* name, const int32_t* first, int sequences, int64_t tokens) {
+  const int32_t* last = first + sequences;
+  STD_TORCH_CHECK(*first >= 0 && std::is_sorted(first, last + 1) && *last <= tokens, name,
+                  " must rise, from 0 to at most the ", tokens, " tokens");
 }
 
 inline void check_blocks(const attention::AttentionParams& params, int64_t width, int64_t blocks) {

@@ -21,7 +21,7 @@ def test_the_cpu_runs_volta_only_when_asked():
     [
         ({"dtype": torch.bfloat16}, "dtype not supported"),
         ({"dtype": torch.float32}, "float32 needs --kv-cache-dtype float16"),
-        ({"head_size": 512}, "head_size not supported"),
+        ({"head_size": 520}, "head_size not supported"),
         ({"head_size": 100}, "head_size not supported"),
         ({"block_size": 24}, "block_size not supported"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),

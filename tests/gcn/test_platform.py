@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.rehearsal.test_import_guards import import_as_a_trainer_would, rotate
-from tests.rehearsal.test_settings import DEEPSEEK, settle
+from tests.rehearsal.test_settings import SPARSE_DEEPSEEK, settle
 from tools.rehearsal.families import GEMMA3, QWEN3, QWEN3_5
 from tools.rehearsal.machine import Cards
 
@@ -92,7 +92,7 @@ def test_what_is_chosen(on, machine, family, flags, expected):
             {"attention_backend": "TRITON_ATTN", "kv_cache_dtype": "fp8"},
             "--kv-cache-dtype fp8. Pass GCN,",
         ),
-        ("k100_ai", DEEPSEEK, {}, "VLLM_MLA_DISABLE=1"),
+        ("k100_ai", SPARSE_DEEPSEEK, {}, "with dense attention"),
     ],
 )
 def test_what_is_refused(on, machine, family, flags, remedy):

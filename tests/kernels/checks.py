@@ -37,7 +37,7 @@ def assert_accurate(batch, output):
 
 
 def run_guarded(batch, attend=None):
-    return guarded(batch.query.shape, batch.device, attend or batch.attend, torch.nan)
+    return guarded(batch.output_shape, batch.device, attend or batch.attend, torch.nan)
 
 
 def check(batch):

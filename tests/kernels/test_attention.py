@@ -11,7 +11,7 @@ from tests.kernels.checks import assert_accurate, check, run_guarded
 from tests.support.parameters import tiered
 from vllm.longtail.kernels.testing.attention import Batch, Shape
 
-HEAD_SIZES = [64, 80, 96, 128, 256]
+HEAD_SIZES = [64, 80, 96, 128, 256, 512]
 CACHE_DTYPES = [torch.half, torch.float8_e4m3fn, torch.float8_e5m2]
 # A whole prompt, a later chunk, a decode that splits, draft tokens, a first token.
 MIXED = ((70, 70), (40, 150), (1, 300), (3, 131), (1, 1))
@@ -43,16 +43,27 @@ def either_side(*edges):
 
 
 @pytest.mark.parametrize(
-    "head_size", tiered([*HEAD_SIZES, 8, 32, 72, 112, 192], [*HEAD_SIZES, 8, 72])
+    "head_size", tiered([*HEAD_SIZES, 8, 32, 72, 112, 192, 328], [*HEAD_SIZES, 8, 72])
 )
 def test_mixed_batch(device, head_size):
     check(Batch(Shape(MIXED, head_size, kv_heads=2), device))
 
 
+@pytest.mark.parametrize(
+    "sizes", tiered([(72, 8), (192, 128), (128, 64), (512, 264)], [(72, 8)])
+)
+def test_values_narrower_than_keys(device, sizes):
+    lengths = (*MIXED, (19, 700))
+    check(Batch(Shape(lengths, sizes[0], kv_heads=2, value_size=sizes[1]), device))
+
+
 def feature_cases():
     """Each feature at one head size, and those with kernels of their own at all."""
     for feature, head_size in product(FEATURES, HEAD_SIZES):
-        is_a_path = head_size == 64 or feature in FEATURES_WITH_KERNELS
+        has_kernel = feature in FEATURES_WITH_KERNELS
+        # Heads of 512 have one kernel for scores that are and are not adjusted.
+        is_repeat = (feature, head_size) == ("e4m3 cache", 512)
+        is_a_path = head_size == 64 or (has_kernel and not is_repeat)
         marks = () if is_a_path else pytest.mark.exhaustive
         yield pytest.param(feature, head_size, marks=marks)
 
@@ -83,7 +94,7 @@ def test_keys_either_side_of_every_tile_and_split_edge(device, head_size):
     check(Batch(Shape(tuple((17, 17 + n) for n in range(50)), head_size), device))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, HEAD_SIZES[:-1]))
 def test_rows_either_side_of_every_tile_edge(device, head_size):
     counts = [1, *either_side(8, 16, 32, 64, 128)]
     check(Batch(Shape(tuple((n, n) for n in counts), head_size, group=1), device))
@@ -168,7 +179,7 @@ def test_table_entries_that_no_row_sees_are_not_followed(device):
     check(batch)
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("head_size", tiered(HEAD_SIZES, HEAD_SIZES[:-1]))
 def test_outliers(device, head_size):
     """Dot products far past fp16's range, and values near its end."""
     batch = Batch(Shape(MIXED, head_size), device)
@@ -250,3 +261,23 @@ def test_unpaged_keys(device, head_size, feature):
         torch.ops.longtail.varlen_attention(*batch.unpaged_arguments(output))
 
     assert_accurate(batch, run_guarded(batch, attend))
+
+
+@pytest.mark.parametrize("causal", tiered([False, True], [False]))
+@pytest.mark.parametrize(
+    "sizes", tiered([(24, 16), (128, 128), (192, 128), (512, 512)], [(24, 16)])
+)
+def test_unpaged_keys_of_other_counts_and_their_log_sum_exp(device, sizes, causal):
+    """Whole and split tiles, whole and split decodes, and a query with no keys."""
+    lengths = ((40, 33), (19, 900), (0, 5), (1, 20), (2, 700), (3, 0), (20, 0))
+    shape = Shape(lengths, sizes[0], 2, 1, causal=causal, value_size=sizes[1])
+    batch = Batch(shape, device)
+    expected = batch.log_sum_exp()
+    found = torch.full_like(expected, torch.nan)
+
+    def attend(output):
+        arguments = (*batch.unpaged_arguments(output), batch.key_start_loc, found)
+        torch.ops.longtail.varlen_attention(*arguments)
+
+    assert_accurate(batch, run_guarded(batch, attend))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

@@ -9,7 +9,7 @@ import torch
 
 from tests.kernels.checks import assert_accurate, run_guarded
 from tests.kernels.test_attention import HEAD_SIZES
-from tests.kernels.test_on_executor import KERNELS
+from tests.kernels.test_on_executor import DECODE_KERNELS, KERNELS
 from tests.support.parameters import tiered
 from vllm.longtail import kernels
 from vllm.longtail.kernels.testing.attention import Batch, Shape, covering_shapes
@@ -35,8 +35,8 @@ def test_names_are_distinct_and_say_what_is_compiled(library):
     assert set(sizes) <= set(HEAD_SIZES)
     assert ops.attention_variants(8, False, False) == ["head64_fp16"]
     assert ops.attention_variants(104, True, True) == ["head128_fp8_adjusted"]
-    with pytest.raises(RuntimeError, match="multiple of 8 up to 256, not 264"):
-        ops.attention_variants(264, False, False)
+    with pytest.raises(RuntimeError, match="multiple of 8 up to 512, not 520"):
+        ops.attention_variants(520, False, False)
 
 
 @pytest.mark.only_on("volta")
@@ -54,7 +54,9 @@ def test_a_variant_that_does_not_fit_is_an_error(device, name):
     with pytest.raises(RuntimeError, match=message):
         batch.attend(output, variant=name)
     with pytest.raises(RuntimeError, match=message):
-        torch.ops.longtail.varlen_attention(*batch.unpaged_arguments(output), name)
+        torch.ops.longtail.varlen_attention(
+            *batch.unpaged_arguments(output), variant=name
+        )
 
 
 @pytest.mark.parametrize("kind", tiered(KINDS, KINDS[:1]))
@@ -72,6 +74,8 @@ def test_covering_shapes_reach_every_kernel(executor, head_size):
     launched = [*KERNELS, "prefill_plan_splits"]
     if (kernels.loaded_family(), head_size) == ("gcn", 256):
         launched.append("prefill_attention_few_rows")
+    if (kernels.loaded_family(), head_size) == ("volta", 512):
+        launched = [each for each in launched if each not in DECODE_KERNELS]
     for name in torch.ops.longtail.attention_variants(head_size, False, False):
         executor.reset(count_traffic=True)
         for batch in batches(head_size, False, False):

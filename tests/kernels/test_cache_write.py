@@ -19,6 +19,12 @@ def test_writes_its_slots_and_skips_padding(device, head_size, order, kv_heads):
     write_and_compare(Batch(shape, device), [47, -1, 48, 0, 191, 100, -1])
 
 
+@pytest.mark.parametrize("value_size", [8, 64])
+def test_writes_its_slots_with_narrower_values(device, value_size):
+    shape = Shape(((1, 1),), 512, kv_heads=3, value_size=value_size)
+    write_and_compare(Batch(shape, device), [17, -1, 0, 63])
+
+
 @pytest.mark.parametrize("slots", [[], [-1], [5, 20]])
 def test_keys_past_the_last_slot_are_padding(device, slots):
     write_and_compare(Batch(Shape(((1, 1),)), device), slots, padding_tokens=3)

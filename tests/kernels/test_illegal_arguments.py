@@ -10,7 +10,7 @@ import torch
 
 from vllm.longtail import kernels
 from vllm.longtail.kernels.packing import FORMATS
-from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.kernels.testing.attention import Batch, Shape, as_latent
 from vllm.longtail.kernels.testing.matmul import (
     QUANTIZATIONS,
     DenseProduct,
@@ -34,7 +34,8 @@ def attention_calls(shape):
     unpaged = (batch.query, key, value, batch.query_start_loc, 40, *batch.scoring())
     stored = (key, value, torch.arange(tokens), batch.k_scale, batch.v_scale)
     yield ops.paged_attention, batch.arguments(output)
-    yield ops.varlen_attention, (output, *unpaged)
+    sums = torch.zeros(shape.heads, tokens)
+    yield ops.varlen_attention, (output, *unpaged, batch.query_start_loc, sums)
     yield ops.write_kv_cache, (batch.kv_cache, *stored)
 
 
@@ -44,6 +45,11 @@ def legal_calls():
     extras = {"alibi": True, "sinks": torch.half, "spans": ((1, 3),), "window": 8}
     yield from attention_calls(
         Shape(((17, 17), (1, 2)), cache_dtype=torch.float8_e4m3fn, **small | extras)
+    )
+    latent = Batch(as_latent(Shape(((2, 3),)), 8, 8))
+    yield (
+        ops.latent_attention,
+        latent.arguments(torch.zeros(latent.output_shape).half()),
     )
     products = []
     for name in QUANTIZATIONS:

@@ -44,6 +44,16 @@ MUTATIONS = {
         "Tile::place_of(key)",
         "key",
     ),
+    "a wide head's products overwrite keys that are in use": (
+        "attention/volta/wide_warp.h",
+        "if constexpr (Tile::kProductsReplaceKeys) arch::block_barrier();",
+        "",
+    ),
+    "a wide head's products are summed before all are there": (
+        "attention/volta/wide_warp.h",
+        "arch::block_barrier();  // every warp's products are there",
+        "",
+    ),
     "prefill's splits overlap": (
         "attention/prefill/splits.h",
         "edge(split_ + 1)}",
@@ -94,6 +104,11 @@ GCN_MUTATIONS = {
         "slot ^ lane_ % rows",
         "(slot + lane_) % rows",
     ),
+    "GCN lanes take the wrong rotary dims of a latent key": (
+        "attention/gcn/latent_warp.h",
+        "(&chunk) + lane_ % kWordsPerChunk",
+        "(&chunk) + lane_ % 2",
+    ),
 }
 
 
@@ -107,7 +122,7 @@ def test_planted_bug_is_caught(mutation):
     library = build.build_for_host("mutant", source, [QUICK_COMPILE], family)
     selection = (
         "test_mixed_batch or test_matmul_thread_order or test_splits_of_two_long_turns"
-        " or test_delta_thread_order"
+        " or test_delta_thread_order or test_latent_sizes"
     )
     result = run_tests(library, "-k", selection, family=family)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout

@@ -58,6 +58,9 @@ def test_decode_reads_each_key_once_in_whole_sectors(executor, head_size):
     executor.reset(count_traffic=True)
     executor.watch(batch.kv_cache)
     check(batch)
-    traffic = executor.traffic("decode_attention")
+    has_decode = executor.launches("decode_attention")  # not Volta's heads of 512
+    traffic = executor.traffic(
+        "decode_attention" if has_decode else "prefill_attention"
+    )
     needed = batch.keys[0].nbytes + batch.values[0].nbytes
     assert traffic.loaded_bytes == 32 * traffic.loaded_sectors == needed

@@ -40,7 +40,7 @@ def test_opcheck(batch):
         ("query", lambda t: t.bfloat16(), "query must have dtype Half, not BFloat16"),
         ("query", lambda t: t.flatten(1), "query must have 3 dimensions, not 2"),
         ("query", lambda t: t[:, :3], "3 heads must be a multiple of the 2 KV heads"),
-        ("query", lambda t: t.repeat(1, 1, 5), "multiple of 8 up to 256, not 320"),
+        ("query", lambda t: t.repeat(1, 1, 9), "multiple of 8 up to 512, not 576"),
         ("query", lambda t: t.repeat(1, 1, 2)[..., 1:65], "query must have contiguous"),
         ("query", lambda t: t.repeat(1, 1, 2)[..., ::2], "query must have contiguous"),
         ("kv_cache", lambda t: t[:, :, :8], "must be a multiple of 16, not 8"),

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 SELECTION = (
     "test_more_sequences or (test_short_turns and 72) or (number_of_drafts and 3-8) or "
     "test_mixed_batch or test_empty or test_unpaged_keys or test_table_entries"
+    " or test_latent_sizes or test_values_narrower"
     " or test_writes_its_slots or (test_feature and (all or 8-bit or clipped))"
     " or (page_edge and 64-16) or (test_ragged and 40-) or (test_experts and True-17)"
     " or absent_experts or mostly_idle or number_of_few_rows or test_every_variant"

@@ -13,7 +13,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from tests.quant.recipes import preset
 
 # As quantizers do, leave out the routers, the vision tower and the narrow gates.
-_QUANTIZED = re.compile(r"(?!.*vis).*\.layers\.\d+\..*(_proj|_qkv|_z|\.w\d)\.weight")
+_QUANTIZED = re.compile(
+    r"(?!.*vis).*\.layers\.\d+\..*(_proj|_qkv|_z|_mqa|\.w\d)\.weight"
+)
 
 
 @dataclass(frozen=True)

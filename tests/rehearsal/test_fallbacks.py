@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
+from tests.attention.families import DEEPSEEK_V2_LITE
 from tools.rehearsal import families, plan
 
 EAGER = plan.SMALL | {"enforce_eager": True}
-DEEPSEEK = families.Family(
-    "DeepSeek",
-    "deepseek_v2",
-    {key: value for key, value in families.LLAMA.config.items() if key != "head_dim"}
-    | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": None},
-)
 
 
 def answer(family, feature="text", **arguments):
@@ -26,8 +23,9 @@ def test_float32_throughout_takes_upstreams_triton_attention_and_lora(v100):
     assert not any(op.startswith("longtail::") for op in record.names("op"))
 
 
+@pytest.mark.exhaustive
 def test_latent_attention_runs_as_ordinary_attention(v100):
-    record = v100.run(answer, DEEPSEEK, environment={"VLLM_MLA_DISABLE": "1"})
+    record = v100.run(answer, DEEPSEEK_V2_LITE, environment={"VLLM_MLA_DISABLE": "1"})
     assert record.problems == []
     assert "longtail::paged_attention" in record.names("op")
 

@@ -49,6 +49,7 @@ def settle(family, **flags):
 
 
 BF16_LORA = {"enable_lora": True, "lora_dtype": "bfloat16"}
+ODD_LATENT = {"hf_overrides": {"kv_lora_rank": 128}}
 FLASH_VISION = {"mm_encoder_attn_backend": "FLASH_ATTN"}
 
 
@@ -67,7 +68,8 @@ FLASH_VISION = {"mm_encoder_attn_backend": "FLASH_ATTN"}
         (QWEN3_MOE, {"moe_backend": "deep_gemm"}, "deep_gemm: it needs a newer"),
         (QWEN3_5, {"dtype": "float32"}, "Remove the flag, and it runs in float16"),
         (QWEN3_5, {"mamba_ssm_cache_dtype": "bfloat16"}, "ssm-cache-dtype float16"),
-        (DEEPSEEK, {}, "Set VLLM_MLA_DISABLE=1"),
+        (DEEPSEEK, {"dtype": "float32"}, "Remove the flag. Or VLLM_MLA_DISABLE=1"),
+        (DEEPSEEK, ODD_LATENT, "128 + 64 dims, which this model uses, has no kernel"),
         (SPARSE_DEEPSEEK, {}, "with dense attention"),
     ],
     ids=lambda value: getattr(value, "name", None),
@@ -86,7 +88,7 @@ def test_what_volta_cannot_do_is_refused_with_a_remedy(v100, family, flags, reme
         (QWEN3, {"dtype": "float32"}, ["float32", "auto", "TRITON_ATTN"]),
         (
             QWEN3,
-            {"hf_overrides": {"head_dim": 512}},
+            {"hf_overrides": {"head_dim": 520}},
             ["float16", "auto", "TRITON_ATTN"],
         ),
         (GEMMA3, {}, ["float16", "auto", "VOLTA"]),

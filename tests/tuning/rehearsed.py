@@ -121,7 +121,7 @@ def tune(script, output, *arguments):
 
 def check_everything(dtype):
     tuning.check_for_real()
-    wanted = catalogue.for_card(catalogue.Needs(dtype, 128, has_experts=True))
+    wanted = catalogue.for_card(catalogue.Needs(dtype, (128,), has_experts=True))
     results = checking.check_card(torch.device("cuda", 0), wanted)
     return {result.name: result.failure for result in results}
 

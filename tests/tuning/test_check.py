@@ -35,6 +35,10 @@ def is_causal(op, *arguments, **options):
     op(*arguments[:7], True, *arguments[8:], **options)
 
 
+def forgets_its_sums(op, *arguments, log_sum_exp=None, **options):
+    op(*arguments, **options)
+
+
 def ignores_zero_points(op, output, x, format, weight, scales, zeros, *rest, **options):
     op(output, x, format, weight, scales, None, *rest, **options)
 
@@ -55,7 +59,7 @@ def has_a_race(op, output, *rest, **options):
 
 
 def swaps_keys_and_values(op, cache, key, value, *rest):
-    op(cache, value, key, *rest)
+    op(cache, *((value, key) if key.shape == value.shape else (key, value)), *rest)
 
 
 def test_every_variant_of_the_library_is_listed_once():
@@ -63,10 +67,11 @@ def test_every_variant_of_the_library_is_listed_once():
     tilings = [name for each in FORMATS for name in matmul_variants(each)]
     attention = [
         name
-        for head_size in range(8, 257, 8)
+        for head_size in range(8, 513, 8)
         for kind in ((False, False), (False, True), (True, False), (True, True))
         for name in torch.ops.longtail.attention_variants(head_size, *kind)
     ]
+    attention += ["latent_fp16", "latent_fp8"]
     assert len(names) == len(set(names))
     assert {*tilings, *(f"experts_{n}" for n in tilings), *attention} <= set(names)
 
@@ -77,6 +82,11 @@ def test_every_variant_of_the_library_is_listed_once():
         ("head64_fp16", "paged_attention", drops_the_last_key, "wrong"),
         ("head64_fp8_adjusted", "paged_attention", does_nothing, "wrong"),
         ("head64_fp16", "varlen_attention", is_causal, "wrong"),
+        pytest.param(
+            *("latent_fp16", "latent_attention", drops_the_last_key, "wrong"),
+            marks=pytest.mark.exhaustive,
+        ),
+        ("head64_fp16", "varlen_attention", forgets_its_sums, "wrong"),
         ("cache_write_fp16", "write_kv_cache", swaps_keys_and_values, "wrong"),
         ("cache_write_fp8", "write_kv_cache", swaps_keys_and_values, "wrong"),
         ("experts_int4_rows8", "expert_matmul", writes_one_nan, "wrong"),

@@ -98,7 +98,7 @@ def test_triton_serves_when_every_variant_fails(v100, environment):
 
 def check_triton():
     kernels.load()
-    wanted = catalogue.for_card(catalogue.Needs(torch.half, None, False, True))
+    wanted = catalogue.for_card(catalogue.Needs(torch.half, (), False, True))
     (twin,) = (each for each in wanted if each.name == gated_delta.TRITON)
     return check(twin, "cuda", 1).failure
 

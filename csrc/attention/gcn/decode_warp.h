@@ -19,8 +19,11 @@ constexpr int kMaxRows = 64;
 
 constexpr int compiled_dims(unsigned head_dims) { return std::bit_ceil(head_dims); }
 
-template <int head_dims>
-using TeamFor = Team<head_dims, head_dims / kHalvesPerChunk, kRowsPerBlock>;
+// Registers hold a lane's chunk of so many pairs of keys, and of values.
+constexpr int kMaxPairs = 4;
+
+template <int head_dims, int lanes = head_dims / kHalvesPerChunk>
+using TeamFor = Team<head_dims, lanes, kRowsPerBlock, min_of(lanes / kRowsPerBlock, kMaxPairs)>;
 
 // A kernel also serves head sizes below `head_dims`: the rest reads as zero.
 template <int head_dims, class Chunk>
@@ -52,7 +55,8 @@ class WarpTile : public TeamFor<head_dims> {
 
   template <class Operation>
   LT_DEVICE static float reduce_over_row(float value, Operation combine) {
-    return reduce_over_lanes<kRows, arch::kWarpSize>(value, combine);
+    value = reduce_over_lanes<kRows, kRows * Team::kPairsPerRound>(value, combine);
+    return reduce_over_lanes<Team::kLanes, arch::kWarpSize>(value, combine);
   }
 
   template <class Read>

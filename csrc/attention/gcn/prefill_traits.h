@@ -43,7 +43,7 @@ struct Tiling {
 
 // With four rows to a team, the LDS is busy for half the time of the dot products.
 // A tile has about 2,048 of them, which keeps the loop in the instruction cache.
-using HeadSizes = std::integer_sequence<int, 64, 80, 96, 128, 256>;
+using HeadSizes = std::integer_sequence<int, 64, 80, 96, 128, 256, 512>;
 template <int head_dims>
 struct TilingFor;
 template <>
@@ -57,6 +57,8 @@ template <>
 struct TilingFor<128> : Tiling<128, 8, 4, 4, 32> {};
 template <>
 struct TilingFor<256> : Tiling<256, 16, 4, 4, 32> {};
+template <>
+struct TilingFor<512> : Tiling<512, 32, 4, 4, 16> {};
 
 // Half the rows, for verifying drafts. Two blocks share a compute unit.
 template <int head_dims>

@@ -10,7 +10,6 @@ template <class Tile>
 class WarpTile : public Tile::Team {
   using Team = typename Tile::Team;
   using Shared = typename Tile::SharedMemory;
-  static constexpr int kLoadLead = 2;
 
  public:
   using typename Team::Outputs;
@@ -58,7 +57,9 @@ class WarpTile : public Tile::Team {
     Team::template multiply_rounds_of_values<kLoadLead>(weights, read, outputs);
   }
 
- private:
+ protected:
+  static constexpr int kLoadLead = 2;
+
   LT_DEVICE int first_row() const { return this->team_ * Team::kOutputRows; }
   LT_DEVICE int pair_of(int round, int slot) const {
     return round * Team::kPairsPerRound + this->pair_in(slot);

@@ -3,7 +3,8 @@
 // Each lane keeps its dims of all the team's queries and outputs in registers, so
 // every key or value that it loads serves all those rows. Keys come in rounds,
 // with as many (row, pair of keys) as the team has lanes. Each lane sums one of
-// those, turns it into weights, and shares them.
+// those, turns it into weights, and shares them. If a round has fewer `pairs`, to spare
+// registers, the further lanes repeat the first ones' sums.
 //
 // Rows and pairs are in the order of arch/dot.h: slot 0 has the lane's own.
 #pragma once
@@ -24,13 +25,13 @@ LT_DEVICE ChunkPair interleave(Half8 first, Half8 second) {
   return {four_dims(first.low, second.low), four_dims(first.high, second.high)};
 }
 
-template <int head_dims, int lanes, int rows>
+template <int head_dims, int lanes, int rows, int pairs = lanes / rows>
 class Team {
  public:
   static constexpr int kLanes = lanes, kTeamsPerWarp = arch::kWarpSize / lanes;
-  static constexpr int kPairsPerRound = lanes / rows, kKeysPerRound = 2 * kPairsPerRound;
+  static constexpr int kPairsPerRound = pairs, kKeysPerRound = 2 * kPairsPerRound;
   static constexpr int kSpans = head_dims / kHalvesPerChunk / lanes;  // a lane's chunks of a row
-  static_assert(lanes % rows == 0 && kSpans * lanes * kHalvesPerChunk == head_dims);
+  static_assert(lanes % (rows * pairs) == 0 && kSpans * lanes * kHalvesPerChunk == head_dims);
 
   static constexpr int kHeldRows = 1, kOutputRows = rows;
   static constexpr int kOutputFragments = rows * kSpans;
@@ -56,8 +57,8 @@ class Team {
                                      ScoreFragment (&scores)[rounds]) {
     LT_UNROLL
     for (int round = 0; round < rounds; ++round) {
-      scores[round][0] = sum_own_item<rows>(products[round][0]);
-      scores[round][1] = sum_own_item<rows>(products[round][1]);
+      scores[round][0] = sum_over_lanes<rows * pairs, lanes>(sum_own_item<rows>(products[round][0]));
+      scores[round][1] = sum_over_lanes<rows * pairs, lanes>(sum_own_item<rows>(products[round][1]));
     }
   }
 
@@ -65,7 +66,7 @@ class Team {
   LT_DEVICE explicit Team(unsigned thread) : team_(thread / lanes), lane_(thread % lanes) {}
 
   LT_DEVICE int row_in(int slot) const { return slot ^ lane_ % rows; }
-  LT_DEVICE int pair_in(int slot) const { return slot ^ lane_ / rows; }
+  LT_DEVICE int pair_in(int slot) const { return slot ^ lane_ / rows % pairs; }
   LT_DEVICE int chunk_of(int span) const { return span * lanes + lane_; }
   LT_DEVICE int dim_of(int fragment, int element) const {
     return chunk_of(fragment % kSpans) * kHalvesPerChunk + element;
@@ -83,18 +84,25 @@ class Team {
     }
   }
 
+  struct NoFurtherDims {
+    LT_DEVICE float operator()(int, int, int, int) const { return 0; }
+  };
+
   // `read(round, pair slot, span)` gives a chunk of each of the two keys.
-  template <int lead, int rounds, class Read>
+  // `further(round, pair slot, key of the pair, row slot)` gives the product over any other dims.
+  template <int lead, int rounds, class Read, class Further = NoFurtherDims>
   LT_DEVICE static void multiply_rounds_of_keys(const Query& query, Read read,
-                                                RoundProducts (&products)[rounds]) {
+                                                RoundProducts (&products)[rounds],
+                                                Further further = {}) {
     float parts[2][rows] = {};
     for_each_step<rounds, lead>(read, [&](int round, int pair, int span, ChunkPair keys) {
       LT_UNROLL
       for (int index = 0; index < 2; ++index) {
         LT_UNROLL
         for (int slot = 0; slot < rows; ++slot) {
-          parts[index][slot] = dot_chunks(query[slot][span], index ? keys.second : keys.first,
-                                          span ? parts[index][slot] : 0);
+          parts[index][slot] =
+              dot_chunks(query[slot][span], index ? keys.second : keys.first,
+                         span ? parts[index][slot] : further(round, pair, index, slot));
         }
       }
       if (span + 1 < kSpans) return;

@@ -9,7 +9,8 @@
 
 namespace longtail::attention::prefill {
 
-template <class Tile, class Chunk, bool adjusts_scores>
+template <class Tile, class Chunk, bool adjusts_scores, class Warp = WarpTile<Tile>,
+          class Mover = KvTileMover<Tile, Chunk>>
 LT_DEVICE void attend(const PrefillParams& params) {
   const AttentionParams& attention = params.attention;
   const BlockWork<Tile::kRows> work(params);
@@ -18,16 +19,16 @@ LT_DEVICE void attend(const PrefillParams& params) {
   const int thread = arch::thread_index();
   auto& shared = arch::shared_memory<typename Tile::SharedMemory>();
   work.keep_destination(shared.destination);
-  const WarpTile<Tile> warp(thread);
-  RowTile<WarpTile<Tile>, adjusts_scores> rows(attention, work.sequence, warp, work.origin);
+  const Warp warp(thread);
+  RowTile<Warp, adjusts_scores> rows(attention, work.sequence, warp, work.origin);
   const bool has_rows = warp.scores_any_of(work.rows_left(attention));
   const KeyRange keys = work.share_of(rows.keys(), Tile::kKeys);
   const int start = keys.begin - keys.begin % Tile::kKeys;
 
-  KvTileMover<Tile, Chunk> mover({attention, work.sequence, work.origin.kv_head, keys}, thread);
+  Mover mover({attention, work.sequence, work.origin.kv_head, keys}, thread);
   mover.fetch(attention.cache, mover.locate(start), start);
   auto places = mover.locate(start + Tile::kKeys);
-  typename WarpTile<Tile>::Query query;
+  typename Warp::Query query;
   warp.keep_query(query, shared,
                   [&](int row, int chunk) { return rows.read_query(work.origin, row, chunk); });
 
@@ -43,7 +44,7 @@ LT_DEVICE void attend(const PrefillParams& params) {
     places = later_places;
     if (!has_rows) continue;
 
-    typename WarpTile<Tile>::Scores scores = {};
+    typename Warp::Scores scores = {};
     warp.multiply_keys(query, shared, scores);
     rows.weigh(scores, first_key);
     warp.multiply_values(scores, shared, rows.outputs);

@@ -110,4 +110,23 @@ class KvTileMover {
   Chunks keys_, values_;
 };
 
+// Moves the keys alone, since they hold the values too.
+template <class Tile, class Chunk>
+class LatentTileMover : public KvTileMover<Tile, Chunk> {
+  using Base = KvTileMover<Tile, Chunk>;
+
+ public:
+  LT_DEVICE LatentTileMover(PageReader<Chunk> pages, unsigned thread) : Base(pages, thread) {}
+
+  LT_DEVICE void fetch(const KvCache& cache, const typename Base::Places& places, int first_key) {
+    Base::fetch(cache.keys, places, first_key, moving_);
+  }
+  LT_DEVICE void store(typename Tile::SharedMemory& shared) const {
+    Base::store(moving_, [&](int key, int chunk) { return &shared.keys[key][chunk]; });
+  }
+
+ private:
+  typename Base::Chunks moving_;
+};
+
 }  // namespace longtail::attention::prefill

@@ -18,13 +18,16 @@ PrefillKernel tiled_as(const char* name, void (*function)(PrefillParams)) {
   return {name, function, Tile::kRows, Tile::kThreads, sizeof(typename Tile::SharedMemory)};
 }
 
+inline std::string variant_name(const std::string& heads, bool is_float8, bool adjusts_scores) {
+  return heads + (is_float8 ? "_fp8" : "_fp16") + (adjusts_scores ? "_adjusted" : "");
+}
+
 template <int head_dims, class Chunk, bool adjusts_scores>
 std::vector<Variant> variants_of() {
   using namespace prefill;
   constexpr bool kIsFloat8 = std::is_same_v<Chunk, Byte8>;
   Variant plain{
-      "head" + std::to_string(head_dims) + (kIsFloat8 ? "_fp8" : "_fp16") +
-          (adjusts_scores ? "_adjusted" : ""),
+      variant_name("head" + std::to_string(head_dims), kIsFloat8, adjusts_scores),
       tiled_as<TilingFor<head_dims>>("prefill_attention",
                                      prefill_attention<head_dims, Chunk, adjusts_scores>),
       decode::decode_attention<decode::compiled_dims(head_dims), Chunk, adjusts_scores>,

@@ -40,10 +40,10 @@ struct Tiling {
   static_assert(sizeof(SharedMemory) <= arch::kMaxSharedBytes);
 };
 
-using HeadSizes = std::integer_sequence<int, 64, 96, 128, 256>;
+using HeadSizes = std::integer_sequence<int, 64, 96, 128, 256, 512>;
 
 // Registers set these sizes. At 256 dims the fp32 output takes half of them, so
-// most of the query moves to shared memory.
+// most of the query moves to shared memory. Wider heads are in wide_traits.h.
 template <int head_dims>
 struct TilingFor : Tiling<head_dims, 4, 32, head_dims> {};
 template <>

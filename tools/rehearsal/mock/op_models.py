@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tools.rehearsal.mock import expert_op_models, memory
+from tools.rehearsal.mock import expert_op_models, latent_op_models, memory
 
 
 def find(op: str) -> Callable[..., Any]:
     name = op.partition("::")[2]
     if name.startswith("cutlass_") and "support" in name:
         return lambda capability: False
-    models = globals() | vars(expert_op_models)
+    models = globals() | vars(expert_op_models) | vars(latent_op_models)
     if name not in models:
         raise NotImplementedError(f"{__file__} has no model of {op}. Add one.")
     return models[name]

@@ -15,7 +15,6 @@ from vllm.longtail.kernels import attention
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
-_HEAD_SIZES = range(8, 256 + 1, 8)
 _BLOCK_SIZE_STEP = 16
 
 
@@ -38,7 +37,11 @@ class KernelAttentionBackend(AttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return list(_HEAD_SIZES)
+        return list(attention.HEAD_SIZES)
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return attention.takes_sizes(head_size, head_size_v)
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
@@ -64,6 +67,14 @@ class KernelAttentionBackend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: object
     ) -> str | None:
+        failure = attention.failure(head_size, kv_cache_dtype in FLOAT8_CACHES)
+        return cls.reason_against(dtype, kv_cache_dtype, failure)
+
+    @classmethod
+    def reason_against(
+        cls, dtype: torch.dtype, kv_cache_dtype: str | None, failure: str | None
+    ) -> str | None:
+        """`failure` is what the card's check holds against the kernels."""
         if cls.get_impl_cls().kernel_family not in wheel_kernel_families():
             return cls.missing_kernels
         # The kernels compute in fp16. Only a narrow cache says that this is wanted.
@@ -71,8 +82,7 @@ class KernelAttentionBackend(AttentionBackend):
             return "float32 needs --kv-cache-dtype float16"
         if dtype == torch.bfloat16 and kv_cache_dtype not in FLOAT8_CACHES:
             return "it computes in float16, so pass --dtype float16"
-        is_float8 = kv_cache_dtype in FLOAT8_CACHES
-        if (failure := attention.failure(head_size, is_float8)) and is_float8:
+        if failure and kv_cache_dtype in FLOAT8_CACHES:
             return f"{failure}. Triton's attention needs --kv-cache-dtype auto"
         return failure
 

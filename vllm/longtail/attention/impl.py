@@ -18,6 +18,11 @@ FLOAT8_CACHES = {
 _UNCACHED_TYPES = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
+def typed_cache(kv_cache: torch.Tensor, kv_cache_dtype: str) -> torch.Tensor:
+    float8 = FLOAT8_CACHES.get(kv_cache_dtype)
+    return kv_cache.view(float8) if float8 else kv_cache
+
+
 class KernelAttentionImpl(AttentionImpl):
     kernel_family: ClassVar[str]  # the ops are the same in each
 
@@ -101,10 +106,12 @@ class KernelAttentionImpl(AttentionImpl):
                 variant=variant,
             )
         else:
+            # In Gemma 4, an image's tokens see each other in the sliding layers only.
+            has_spans = getattr(layer, "use_mm_prefix", True)
             torch.ops.longtail.paged_attention.default(
                 halves,
                 query.half(),
-                self._typed(kv_cache),
+                typed_cache(kv_cache, self.kv_cache_dtype),
                 batch.block_table,
                 batch.query_start_loc,
                 batch.seq_lens,
@@ -112,7 +119,7 @@ class KernelAttentionImpl(AttentionImpl):
                 self.scale,
                 batch.causal,
                 *scoring,
-                batch.mm_prefix_query_range_tensor,
+                batch.mm_prefix_query_range_tensor if has_spans else None,
                 getattr(layer, "mm_prefix_clamp_sliding_window", False),
                 layer._k_scale,
                 layer._v_scale,
@@ -130,17 +137,13 @@ class KernelAttentionImpl(AttentionImpl):
     ) -> None:
         if self.attn_type not in _UNCACHED_TYPES:
             torch.ops.longtail.write_kv_cache.default(
-                self._typed(kv_cache),
+                typed_cache(kv_cache, self.kv_cache_dtype),
                 key.half(),
                 value.half(),
                 slot_mapping,
                 layer._k_scale,
                 layer._v_scale,
             )
-
-    def _typed(self, kv_cache: torch.Tensor) -> torch.Tensor:
-        float8 = FLOAT8_CACHES.get(self.kv_cache_dtype)
-        return kv_cache.view(float8) if float8 else kv_cache
 
 
 class VoltaAttentionImpl(KernelAttentionImpl):

@@ -1,11 +1,15 @@
 """Where the platforms' choice of an attention backend reaches ours."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from vllm import envs
-from vllm.longtail.common.device import current_chip
+from vllm.longtail.common.device import (
+    chip_kernel_family,
+    current_chip,
+    wheel_kernel_families,
+)
 from vllm.longtail.hardware.table import Chip
 from vllm.longtail.kernels import choices
 from vllm.platforms.interface import DeviceCapability
@@ -48,12 +52,25 @@ def takes_float16_cache(config: "VllmConfig") -> bool:
     )
 
 
+def only_forces_triton(model_hook: Any) -> bool:
+    """Whether this is upstream's hook for Gemma 4, on a card whose platform can choose
+    a backend for each head size. Hooks that build on it need Triton for other ends."""
+    from vllm.model_executor.models.config import Gemma4Config
+
+    is_gemmas = (
+        model_hook.verify_and_update_config is Gemma4Config.verify_and_update_config
+    )
+    return is_gemmas and chip_kernel_family() in wheel_kernel_families()
+
+
 def gcn_priorities(
-    chip: Chip, kv_cache_dtype: str | None
+    chip: Chip, use_mla: bool, kv_cache_dtype: str | None
 ) -> list[AttentionBackendEnum]:
     """The candidates on an AMD or Hygon chip, best first. Only Triton's kernel reaches
     the matrix cores."""
     ours, triton = AttentionBackendEnum.GCN, AttentionBackendEnum.TRITON_ATTN
+    if use_mla:
+        ours, triton = AttentionBackendEnum.GCN_MLA, AttentionBackendEnum.TRITON_MLA
     if str(kv_cache_dtype).startswith("fp8"):
         return [ours]  # Triton's would multiply in FP8
     return [triton, ours] if chip.triton_uses_matrix_cores else [ours, triton]
@@ -63,20 +80,21 @@ def volta_priorities(
     use_mla: bool, kv_cache_dtype: str | None
 ) -> list[AttentionBackendEnum]:
     """The candidates on Volta, best first. None imports FlashInfer or flash-attn."""
-    if use_mla:
-        return [AttentionBackendEnum.TRITON_MLA]
+    ours, *others = (
+        ("VOLTA_MLA", "TRITON_MLA")
+        if use_mla
+        else ("VOLTA", "TRITON_ATTN", "FLEX_ATTENTION")
+    )
     if str(kv_cache_dtype).startswith("fp8"):
-        return [AttentionBackendEnum.VOLTA]  # Triton's would multiply in FP8
-    return [
-        AttentionBackendEnum.VOLTA,
-        AttentionBackendEnum.TRITON_ATTN,
-        AttentionBackendEnum.FLEX_ATTENTION,
-    ]
+        others = []  # Triton's would multiply in FP8
+    return [AttentionBackendEnum[name] for name in (ours, *others)]
 
 
 def failure_of_upstreams(backend: AttentionBackendEnum | None) -> str | None:
     """What the card's check holds against a backend of upstream's. FlexAttention is not
     checked, and has the same compiler as Triton's."""
+    if backend == AttentionBackendEnum.TRITON_MLA:
+        return choices.failure_in(choices.TRITON_LATENT)
     is_triton = backend in (
         AttentionBackendEnum.TRITON_ATTN,
         AttentionBackendEnum.FLEX_ATTENTION,
@@ -104,7 +122,7 @@ def on_host_executor(
         raise ValueError(
             f"--attention-backend {backend.name} cannot run this model: "
             f"{'; '.join(reasons)}. It needs --dtype float16, a head size that is a "
-            "multiple of 8 up to 256, and a --block-size that is a multiple of 16. Or "
+            "multiple of 8 up to 512, and a --block-size that is a multiple of 16. Or "
             "remove the flag."
         )
     return backend.get_path()

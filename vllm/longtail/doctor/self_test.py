@@ -15,7 +15,7 @@ from vllm.longtail.tuning.timing.search import disagreements
 
 from .steps import Failure
 
-_HEAD_SIZE = 128
+_HEAD_SIZES = (128,)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def run_on_card() -> Outcome:
     chip, device = hip_wheel_chip(), torch.device("cuda", 0)
     kernels.load(chip.kernel_family if chip else None)
     dtype = torch.bfloat16 if chip and chip.has_bfloat16 else torch.half
-    needs = catalogue.Needs(dtype, _HEAD_SIZE, has_experts=True, has_gated_delta=True)
+    needs = catalogue.Needs(dtype, _HEAD_SIZES, has_experts=True, has_gated_delta=True)
     wanted = catalogue.for_card(needs)
     results = checking.check_card(device, wanted, afresh=True)
     cache = store.timings(card.describe(device))

@@ -7,6 +7,8 @@ import torch
 
 from vllm.longtail.kernels import choices
 
+HEAD_SIZES = range(8, 512 + 1, 8)
+
 
 class Shape(NamedTuple):
     """All that a choice depends on, but for the number of query tokens. The length of
@@ -31,8 +33,16 @@ def variants(head_size: int, float8_cache: bool, adjusts_scores: bool) -> list[s
     )
 
 
-def _largest_head_size() -> int:
-    return max(torch.ops.longtail.attention_head_sizes())
+def latent_variants(float8_cache: bool) -> list[str]:
+    return torch.ops.longtail.latent_attention_variants(float8_cache)
+
+
+def takes_sizes(head_size: int, value_size: int) -> bool:
+    return head_size in HEAD_SIZES and value_size in HEAD_SIZES[: head_size // 8]
+
+
+def takes_latent(latent_size: int, rotary_size: int) -> bool:
+    return latent_size in HEAD_SIZES and rotary_size in range(0, 64 + 1, 8)
 
 
 def cache_write_name(float8_cache: bool) -> str:
@@ -53,10 +63,18 @@ def choose(shape: Shape, query_tokens: int) -> str | None:
 
 def failure(head_size: int, float8_cache: bool) -> str | None:
     """Why ours must not serve. A backend is chosen without regard to soft caps."""
-    if not choices.has_failures() or head_size % 8 or head_size > _largest_head_size():
+    if not choices.has_failures() or head_size not in HEAD_SIZES:
         return None
     for adjusts_scores in (False, True):
         names = variants(head_size, float8_cache, adjusts_scores)
         if all(map(choices.has_failed, names)):
             return choices.failure(*names)
     return choices.failure(cache_write_name(float8_cache))
+
+
+def latent_failure(float8_cache: bool) -> str | None:
+    """The same for latent attention, whose built-in choice is its only variant."""
+    if not choices.has_failures():
+        return None
+    names = latent_variants(float8_cache)
+    return choices.failure(*names, cache_write_name(float8_cache))

@@ -12,6 +12,7 @@ from vllm.longtail.common.switches import flag_to_turn_off
 # Each is timed, and its choice also serves the counts between it and the one before.
 ROW_COUNTS = (1, 2, 4, *range(8, 128, 8), 128, 256, 512, 1024, 2048, 4096)
 TRITON_ATTENTION, TRITON_EXPERTS = "triton_attention", "triton_experts"
+TRITON_LATENT = "triton_latent"
 
 _failures: dict[str, str] = {}
 _timed: dict[tuple[str, int], str] = {}

@@ -175,6 +175,12 @@ class GcnPlatform(RocmPlatform):
         super().check_and_update_config(vllm_config)
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.longtail.attention.triton_tiles import register_tiles
+
+        register_tiles()
+
+    @classmethod
     def get_attn_backend_cls(
         cls,
         selected_backend: AttentionBackendEnum | None,
@@ -182,7 +188,7 @@ class GcnPlatform(RocmPlatform):
         num_heads: int | None = None,
     ) -> str:
         chip, config = _chip(), attn_selector_config
-        candidates = gcn_priorities(chip, config.kv_cache_dtype)
+        candidates = gcn_priorities(chip, config.use_mla, config.kv_cache_dtype)
         allowed = (AttentionBackendEnum.CUSTOM, *candidates)
         if selected_backend and selected_backend not in allowed:
             names = " or ".join(backend.name for backend in candidates)
@@ -201,6 +207,12 @@ class GcnPlatform(RocmPlatform):
         if selected_backend:
             title = "--attention-backend names a backend that cannot run this model."
         raise ValueError("\n  ".join([title, *declined]))
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> type:
+        from vllm.longtail.attention.latent.prefill import LatentPrefill
+
+        return LatentPrefill
 
     @classmethod
     def get_supported_vit_attn_backends(cls) -> list[AttentionBackendEnum]:

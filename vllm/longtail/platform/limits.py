@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from vllm.longtail.common.models import has_gated_delta
+from vllm.longtail.kernels import attention
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -100,10 +101,22 @@ def _latent_attention(config: "VllmConfig", card: Card) -> Iterator[str]:
             "or newer. Serve a release of it with dense attention."
         )
     elif model.use_mla:
-        yield (
-            "latent attention (MLA), which this model uses, needs FlashAttention. Set "
-            "VLLM_MLA_DISABLE=1 to run it as ordinary attention, with a larger cache."
-        )
+        from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+
+        remedy = "VLLM_MLA_DISABLE=1 runs it as ordinary attention, with a larger cache"
+        sizes = MLACommonBackend.get_supported_head_sizes()
+        rotary = getattr(model.hf_text_config, "qk_rope_head_dim", 0)
+        size = model.get_head_size()
+        if size not in sizes or not attention.takes_latent(size - rotary, rotary):
+            yield (
+                f"latent attention (MLA) with {size - rotary} + {rotary} dims, which "
+                f"this model uses, has no kernel. {remedy}."
+            )
+        elif model.dtype == torch.float32:
+            yield (
+                "--dtype float32: the kernels of this model's latent attention (MLA) "
+                f"take only 16-bit types. Remove the flag. Or {remedy}."
+            )
 
 
 def _gated_delta(config: "VllmConfig", card: Card) -> Iterator[str]:

@@ -41,10 +41,12 @@ class VoltaPlatform(CudaPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """For linear attention that stays on Triton, such as Kimi's and OLMo's."""
-        from vllm.longtail.gated_delta.triton_tiles import register_tiles
+        from vllm.longtail.attention import triton_tiles as attention
+        from vllm.longtail.gated_delta import triton_tiles as gated_delta
 
-        register_tiles()
+        attention.register_tiles()
+        # For linear attention that stays on Triton, such as Kimi's and OLMo's.
+        gated_delta.register_tiles()
 
     @classmethod
     def get_attn_backend_cls(
@@ -76,6 +78,12 @@ class VoltaPlatform(CudaPlatform):
             else:
                 valid.append(_BackendCandidate(backend.get_class(), backend, priority))
         return valid, declined
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> type:
+        from vllm.longtail.attention.latent.prefill import LatentPrefill
+
+        return LatentPrefill
 
     @classmethod
     def get_vit_attn_backend(

@@ -6,20 +6,33 @@ from typing import Any
 
 import torch
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.longtail.common.models import has_gated_delta
 from vllm.longtail.gated_delta import prefill
 from vllm.longtail.kernels import attention, choices, gated_delta, matmul
 from vllm.longtail.tuning.check.catalogue import Needs
+from vllm.longtail.tuning.check.upstream_cases import LatentSizes
 from vllm.longtail.tuning.timing import matmul_trials
 from vllm.longtail.tuning.timing.trial import Trial
 
 
 def needs(config: VllmConfig) -> Needs:
     model = config.model_config
-    has_attention = not (model.use_mla or model.is_attention_free)
-    head_size = model.get_head_size() if has_attention else None
-    return Needs(model.dtype, head_size, model.is_moe, has_gated_delta(config))
+    others = model.is_moe, has_gated_delta(config)
+    if model.use_mla:
+        return Needs(model.dtype, (), *others, _latent_sizes(model))
+    layers = model.model_arch_config
+    sizes = {layers[n].head_size for n in range(layers.total_num_hidden_layers)}
+    sizes = set() if model.is_attention_free else sizes or {model.get_head_size()}
+    return Needs(model.dtype, tuple(sorted(sizes - {0})), *others)
+
+
+def _latent_sizes(model: ModelConfig) -> LatentSizes:
+    from vllm.model_executor.layers.attention.mla_attention import get_mla_dims
+
+    dims = get_mla_dims(model)
+    rotary, keys = dims.qk_rope_head_dim, dims.qk_nope_head_dim + dims.qk_rope_head_dim
+    return LatentSizes(dims.kv_lora_rank, rotary, keys, dims.v_head_dim)
 
 
 def row_counts(most_rows: int) -> list[int]:

@@ -11,6 +11,8 @@ from vllm.longtail.kernels.testing.attention import Batch
 
 Tensor = torch.Tensor
 
+_LATENT_SPLITS = 2
+
 
 def inputs_of(batch: Batch, dtype: torch.dtype = torch.half) -> tuple[Any, ...]:
     """For `attend`. Its kernel reads past a sequence's end, so no slot may be NaN."""
@@ -31,9 +33,11 @@ def attend(
     scale: float,
 ) -> None:
     """Takes the first arguments of `paged_attention`."""
+    from vllm.longtail.attention.triton_tiles import register_tiles
     from vllm.v1.attention.backends import triton_attn as backend
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
+    register_tiles()
     _, heads, head_size = query.shape
     keys, values = _keys_and_values(kv_cache)
     threshold = backend.MIN_LAUNCH_GRID_SIZE_2D // kv_cache.size(1)
@@ -61,6 +65,32 @@ def attend(
         softmax_segm_output=query.new_empty(*segments, padded_head, dtype=torch.float),
         softmax_segm_max=query.new_empty(segments, dtype=torch.float),
         softmax_segm_expsum=query.new_empty(segments, dtype=torch.float),
+    )
+
+
+def attend_latent(
+    output: Tensor,
+    query: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    max_query_len: int,
+    scale: float,
+) -> None:
+    """Takes the first arguments of `latent_attention`, with one token a sequence."""
+    from vllm.longtail.attention.triton_tiles import register_tiles
+    from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+
+    register_tiles()
+    tokens, heads, latent_size = output.shape
+    keys = kv_cache.transpose(1, 2)
+    sums = query.new_empty(tokens, heads, dtype=torch.float)
+    partials = sums.new_empty(tokens, heads, _LATENT_SPLITS, latent_size + 1)
+    decode_attention_fwd(
+        *(query, keys, keys[..., :latent_size], output, sums, block_table, seq_lens),
+        *(partials, _LATENT_SPLITS, scale, keys.size(1)),
+        is_mla=True,
     )
 
 

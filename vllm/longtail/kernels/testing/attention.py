@@ -2,8 +2,9 @@
 results in plain PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 
@@ -30,10 +31,16 @@ class Shape:
     spans: tuple[tuple[int, int], ...] = ()
     window_clips_spans: bool = False
     cache_dtype: torch.dtype = torch.half
+    value_size: int | None = None  # if it is not the head size
+    is_latent: bool = False  # the values are the first dims of the keys
 
     @property
     def heads(self) -> int:
         return self.kv_heads * self.group
+
+    @property
+    def value_dims(self) -> int:
+        return self.value_size or self.head_size
 
     @property
     def max_query_len(self) -> int:
@@ -55,6 +62,12 @@ class Shape:
             unclipped = (behind < window) | (not self.window_clips_spans)
             visible |= queries_in[:, None] & keys_in & unclipped
         return visible
+
+
+def as_latent(shape: Shape, latent_size: int = 512, rotary_size: int = 64) -> Shape:
+    """The same batch and query heads, on one wide KV head. DeepSeek has these sizes."""
+    shape = replace(shape, head_size=latent_size + rotary_size, value_size=latent_size)
+    return replace(shape, kv_heads=1, group=shape.heads, is_latent=True)
 
 
 def covering_shapes(head_size: int, multiprocessors: int) -> list[Shape]:
@@ -93,8 +106,8 @@ class Batch(Seeded):
         fused = self.normal(starts[-1], shape.heads + 1, shape.head_size)
         self.query = fused[:, : shape.heads]
         self.keys, self.values = (
-            [self.normal(n, shape.kv_heads, shape.head_size) for _, n in shape.lengths]
-            for _ in range(2)
+            [self.normal(n, shape.kv_heads, dims) for _, n in shape.lengths]
+            for dims in (shape.head_size, shape.value_dims)
         )
         self.alibi_slopes = self.sinks = None
         if shape.alibi:
@@ -109,8 +122,22 @@ class Batch(Seeded):
             self.k_scale, self.v_scale = torch.tensor([2**-5, 2**-3], device=device)
             self.keys = [self._representable(k, self.k_scale) for k in self.keys]
             self.values = [self._representable(v, self.v_scale) for v in self.values]
+        if shape.is_latent:
+            self.values = [keys[..., : shape.value_dims] for keys in self.keys]
         self._allocate_cache()
         self.fill_cache()
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (*self.query.shape[:2], self.shape.value_dims)
+
+    @property
+    def op(self) -> str:
+        return "latent_attention" if self.shape.is_latent else "paged_attention"
+
+    @property
+    def key_start_loc(self) -> Tensor:
+        return self._ints([0, *accumulate(keys for _, keys in self.shape.lengths)])
 
     def fill_cache(self) -> None:
         """Write `keys` and `values` to the blocks that `block_table` names."""
@@ -125,7 +152,7 @@ class Batch(Seeded):
             pages, slots = blocks[at // shape.block_size].long(), at % shape.block_size
             if self.k_scale is not None and self.v_scale is not None:
                 keys, values = keys / self.k_scale, values / self.v_scale
-            rows = torch.cat([keys[at], values[at]], dim=-1)
+            rows = (keys if shape.is_latent else torch.cat([keys, values], dim=-1))[at]
             self.kv_cache[pages, :, slots] = rows.to(shape.cache_dtype)
 
     def attend(
@@ -135,7 +162,7 @@ class Batch(Seeded):
         variant: str | None = None,
     ) -> Tensor:
         arguments = self.arguments(output, max_query_len)
-        torch.ops.longtail.paged_attention(*arguments, variant)
+        getattr(torch.ops.longtail, self.op)(*arguments, variant)
         return output
 
     def arguments(
@@ -146,13 +173,16 @@ class Batch(Seeded):
         cache = (self.kv_cache, self.block_table, self.query_start_loc, self.seq_lens)
         spans = (self.spans, self.shape.window_clips_spans)
         options = (*self.scoring(), *spans, self.k_scale, self.v_scale)
+        if self.shape.is_latent:
+            options = (self.shape.scale, self.shape.causal, self.k_scale)
         return (output, self.query, *cache, max_query_len, *options)
 
-    def unpaged_arguments(self, output: Tensor) -> tuple[object, ...]:
-        """For `varlen_attention`, which needs as many keys as query tokens."""
+    def unpaged_arguments(self, output: Tensor) -> tuple[Any, ...]:
+        """For `varlen_attention`. With other counts of keys than of query tokens, it
+        needs `key_start_loc` too."""
         key = torch.cat(self.keys)
         # A view, so that the values have other strides than the keys.
-        value = torch.cat([key, torch.cat(self.values)], dim=1)[:, key.size(1) :]
+        value = torch.cat([key, torch.cat(self.values)], dim=2)[..., key.size(2) :]
         lengths = self.query_start_loc, self.shape.max_query_len
         return (output, self.query, key, value, *lengths, *self.scoring())
 
@@ -163,12 +193,24 @@ class Batch(Seeded):
 
     def reference(self, index: int, dtype: torch.dtype) -> Tensor:
         """One sequence's attention, with every step in `dtype`."""
+        scores = self._scores(index, dtype)
+        values = self.values[index].to(dtype).repeat_interleave(self.shape.group, dim=1)
+        if self.sinks is not None:
+            sinks = self.sinks.to(dtype)[:, None, None].expand(*scores.shape[:2], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        sees_nothing = (scores == -torch.inf).all(dim=-1, keepdim=True)
+        weights = scores.softmax(dim=-1).masked_fill(sees_nothing, 0)
+        return torch.einsum("hqk,khd->qhd", weights[..., : len(values)], values)
+
+    def log_sum_exp(self) -> Tensor:
+        """[heads, tokens], over the keys that each query sees."""
+        scores = (self._scores(n, torch.float32) for n in range(len(self.keys)))
+        return torch.cat([each.logsumexp(dim=-1) for each in scores], dim=1)
+
+    def _scores(self, index: int, dtype: torch.dtype) -> Tensor:
         shape = self.shape
         query = self.query[self.token_spans[index]].to(dtype)
-        keys, values = (
-            each[index].to(dtype).repeat_interleave(shape.group, dim=1)
-            for each in (self.keys, self.values)
-        )
+        keys = self.keys[index].to(dtype).repeat_interleave(shape.group, dim=1)
         scores = torch.einsum("qhd,khd->hqk", query * shape.scale, keys)
         if shape.soft_cap:
             scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
@@ -177,13 +219,7 @@ class Batch(Seeded):
         if self.alibi_slopes is not None:
             distances = (query_at[:, None] - key_at).abs()
             scores = scores - (self.alibi_slopes[:, None, None] * distances).to(dtype)
-        scores = scores.masked_fill(~shape.mask(query_at, key_at), -torch.inf)
-        if self.sinks is not None:
-            sinks = self.sinks.to(dtype)[:, None, None].expand(-1, len(query), 1)
-            scores = torch.cat([scores, sinks], dim=-1)
-        sees_nothing = (scores == -torch.inf).all(dim=-1, keepdim=True)
-        weights = scores.softmax(dim=-1).masked_fill(sees_nothing, 0)[..., : len(keys)]
-        return torch.einsum("hqk,khd->qhd", weights, values)
+        return scores.masked_fill(~shape.mask(query_at, key_at), -torch.inf)
 
     def _representable(self, tensor: Tensor, scale: Tensor) -> Tensor:
         return (tensor / scale).to(self.shape.cache_dtype).half() * scale
@@ -206,7 +242,7 @@ class Batch(Seeded):
         table = [[free.pop() for _ in range(n)] + [0] * (width - n) for n in needed]
         self.block_table = self._ints(table).view(len(needed), width)
         self.kv_cache = torch.empty_permuted(
-            (*sizes, 2 * shape.head_size),
+            (*sizes, shape.head_size + (0 if shape.is_latent else shape.value_dims)),
             (*shape.cache_order, 3),
             dtype=shape.cache_dtype,
             device=self.device,
@@ -226,7 +262,7 @@ class CacheWrite:
         cache.copy_(batch.normal(*cache.shape))
         tokens = len(slots) + padding_tokens
         fused = batch.normal(tokens, 3, shape.kv_heads, shape.head_size)
-        key, value = fused[:, 1], fused[:, 2].contiguous()
+        key, value = fused[:, 1], fused[:, 2, :, : shape.value_dims].contiguous()
         mapping = torch.tensor(slots, dtype=torch.long, device=batch.device)
         self.arguments = cache, key, value, mapping
         self.expected = cache.clone()

@@ -20,9 +20,10 @@ class Needs:
     """What a model asks of upstream's Triton kernels."""
 
     dtype: torch.dtype
-    head_size: int | None  # None if it has no ordinary attention
+    head_sizes: tuple[int, ...]  # of its ordinary attention
     has_experts: bool
     has_gated_delta: bool = False
+    latent: upstream_cases.LatentSizes | None = None
 
 
 def ours() -> list[Kernel]:
@@ -41,8 +42,10 @@ def matmuls(formats: Iterable[str], for_experts: bool) -> list[Kernel]:
 
 def for_card(needs: Needs) -> list[Kernel]:
     kernels = [*upstream_cases.on_hip(), *ours()] if torch.version.hip else ours()
-    if needs.head_size:
-        kernels.append(upstream_cases.triton_attention(needs.head_size, needs.dtype))
+    for head_size in needs.head_sizes:
+        kernels.append(upstream_cases.triton_attention(head_size, needs.dtype))
+    if needs.latent:
+        kernels.append(upstream_cases.triton_latent(needs.latent, needs.dtype))
     if needs.has_experts:
         kernels.append(upstream_cases.triton_experts(needs.dtype))
     if needs.has_gated_delta:

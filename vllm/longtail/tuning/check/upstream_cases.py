@@ -3,18 +3,20 @@ cards those that the vendors' compilers and libraries have been known to break."
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import rms_norm, silu
 
 from vllm.longtail.kernels import choices
-from vllm.longtail.kernels.testing.attention import Batch, Shape
+from vllm.longtail.kernels.testing.attention import Batch, Shape, as_latent
 from vllm.longtail.kernels.testing.seeded import Seeded
 from vllm.longtail.tuning import triton_calls
 from vllm.longtail.tuning.check.attention_cases import (
     new_output,
     reference,
     tokens_to_cache,
+    unpaged_cases,
 )
 from vllm.longtail.tuning.check.case import LIBRARY_TOLERANCE, Case, Kernel
 
@@ -23,12 +25,27 @@ Tensor = torch.Tensor
 _EXPERTS, _TOP_K, _HIDDEN, _WIDTH = 8, 2, 256, 128
 
 
+class LatentSizes(NamedTuple):
+    """Of the compressed cache, and of a head that is expanded from it."""
+
+    latent: int
+    rotary: int
+    keys: int
+    values: int
+
+
 def triton_attention(head_size: int, dtype: torch.dtype) -> Kernel:
     """Triton compiles a kernel for each head size and dtype, so only the model's is
     checked."""
     name = f"{choices.TRITON_ATTENTION}_head{head_size}_{_name(dtype)}"
     cases = partial(_attention, head_size, dtype)
     return Kernel(name, "Triton attention", cases, calls_library=True)
+
+
+def triton_latent(sizes: LatentSizes, dtype: torch.dtype) -> Kernel:
+    name = "_".join([choices.TRITON_LATENT, *map(str, sizes), _name(dtype)])
+    cases = partial(_latent, sizes, dtype)
+    return Kernel(name, "Triton latent", cases, calls_library=True)
 
 
 def triton_experts(dtype: torch.dtype) -> Kernel:
@@ -69,6 +86,25 @@ def _attention(
     cache, arguments = batch.kv_cache.to(dtype), (key.to(dtype), value.to(dtype), slots)
     empty = torch.full_like(cache, torch.nan)
     yield Case("Triton attention", triton_calls.write_cache, empty, arguments, cache, 0)
+
+
+def _latent(
+    sizes: LatentSizes, dtype: torch.dtype, multiprocessors: int
+) -> Iterator[Case]:
+    from vllm.longtail.attention.latent import twin
+
+    group, tolerance = "Triton latent", _tolerance(dtype)
+    lengths = ((1, 40 + 8 * multiprocessors), (1, 3))
+    batch = Batch(as_latent(Shape(lengths, group=20), sizes.latent, sizes.rotary))
+    call, arguments = triton_calls.attend_latent, triton_calls.inputs_of(batch, dtype)
+    output = new_output(batch).to(dtype)
+    yield Case(group, call, output, arguments, reference(batch), tolerance)
+
+    prompts = [(17 + 7 * n, 40 + 9 * n) for n in range(1 + multiprocessors // 8)]
+    shape = Shape(((9, 9), *prompts), sizes.keys, 2, 1, value_size=sizes.values)
+    yield from unpaged_cases(
+        group, twin.varlen_attention, Batch(shape), dtype, tolerance
+    )
 
 
 def _experts(dtype: torch.dtype, multiprocessors: int) -> Iterator[Case]:
