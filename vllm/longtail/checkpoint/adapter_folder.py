@@ -1,6 +1,7 @@
 """An adapter's folder that is given as the model: its base, with the adapter merged."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,11 +9,11 @@ import torch
 
 from .findings import Finding, WeightsError, describe
 from .folder import ADAPTER_CONFIG, Folder
-from .headers import PLAIN_FLOATS, Header, read_tensors
+from .headers import PLAIN_FLOATS, DamagedError, Header, read_header, read_tensors
 from .heads import embedding_and_head
 from .names import unwrapped, without_nesting
-from .report import quote
-from .selection import select
+from .report import Kind, Repair, quote
+from .selection import DAMAGED, select
 from .store import Store
 
 # On the model's config, so that it reaches every process: the folder and its revision.
@@ -55,7 +56,23 @@ def _is_missing_folder(name: str) -> bool:
     return is_path and not Path(name).is_dir()
 
 
-def updates_from(store: Store, base: Header) -> dict[str, Update]:
+def adapter_header(store: Store) -> Header:
+    file = next(filter(store.has, ADAPTER_FILES))
+    with suppress(DamagedError):
+        if header := read_header(store, file):
+            return header
+    opening = f"{store.name} cannot be loaded."
+    raise WeightsError(describe(opening, [DAMAGED.about([file])]))
+
+
+def merge_repair(adapter: str) -> Repair:
+    detail = f"merged the adapter {quote(adapter, 200)} into this, its base"
+    return Repair(Kind.WEIGHTS, ADAPTER_CONFIG, detail)
+
+
+def updates_from(
+    store: Store, base: Header, *, on_meta: bool = False
+) -> dict[str, Update]:
     """What the adapter makes of each tensor of the base. All of it, or an error."""
     from vllm.lora.peft_helper import PEFTHelper
 
@@ -64,8 +81,11 @@ def updates_from(store: Store, base: Header) -> dict[str, Update]:
     if unsupported := lora._validate_features():
         cause = f"{' '.join(unsupported)} Merge it with PEFT's merge_and_unload()."
         raise Folder(store.path).error(ADAPTER_CONFIG, cause)
-    file = next(filter(store.has, ADAPTER_FILES))
-    tensors = read_tensors(store.download([file]) / file)
+    if on_meta:
+        tensors = {name: each.on_meta() for name, each in adapter_header(store).items()}
+    else:
+        file = next(filter(store.has, ADAPTER_FILES))
+        tensors = read_tensors(store.download([file]) / file)
     embedding, head = embedding_and_head(base)
     homes = {
         without_nesting(name): name

@@ -144,7 +144,7 @@ def check_embedding_stages(model: ModelConfig) -> None:
         check_stages(store, model.hf_config, pooling_is_chosen=is_chosen)
 
 
-def _end_of_turn_repairs(
+def end_of_turn_repairs(
     model: ModelConfig, tokenizer: Any, generation: Json
 ) -> list[Repair]:
     """Add the end of a turn to the `generation` settings, if they lack it."""
@@ -160,12 +160,12 @@ def _end_of_turn_repairs(
 
 
 def add_end_of_turn(model: ModelConfig, tokenizer: Any, generation: Json) -> None:
-    log_repairs(model.model, _end_of_turn_repairs(model, tokenizer, generation))
+    log_repairs(model.model, end_of_turn_repairs(model, tokenizer, generation))
 
 
 def front_end_repairs(model: ModelConfig, tokenizer: Any) -> list[Repair]:
     """Those that a front end misses if it reads the files for itself."""
-    repairs = _end_of_turn_repairs(model, tokenizer, model.try_get_generation_config())
+    repairs = end_of_turn_repairs(model, tokenizer, model.try_get_generation_config())
     if path := locate(model.model, {"revision": model.revision}):
         tensors = stored_tensors(model.model, model.revision)
         repairs += repair_configs(Folder(path), tensors)

@@ -1,5 +1,6 @@
 """The names, types and shapes in a weight file, read without its values."""
 
+import math
 import os
 import zipfile
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import IO
 import msgspec
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import _TYPES, load_file
 
 from .store import Store
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SAMPLE_BYTES = 1024
 _POINTER = b"version https://git-lfs"
 _FLOAT_NAMES = {
     torch.float16: "F16",
@@ -27,6 +29,18 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int] = (0, 0)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return _TYPES.get(self.dtype) or getattr(torch, self.dtype.split(".")[-1])
+
+    @property
+    def nbytes(self) -> int:
+        start, end = self.data_offsets
+        return end - start or math.prod(self.shape) * self.torch_dtype.itemsize
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.torch_dtype, device="meta")
 
 
 Header = dict[str, Entry]
@@ -90,6 +104,18 @@ def _parse_pickle(stream: IO[bytes]) -> Header | None:
         }
     except Exception:
         return None
+
+
+def read_sample(path: Path, entry: Entry) -> bytes | None:
+    """A few bytes from the start, middle and end of a tensor. None in a pickle."""
+    if path.suffix != ".safetensors":
+        return None
+    start, end = entry.data_offsets
+    size = min(_SAMPLE_BYTES, end - start)
+    with path.open("rb") as file:
+        data = 8 + int.from_bytes(file.read(8), "little")
+        places = start, (start + end - size) // 2, end - size
+        return b"".join(os.pread(file.fileno(), size, data + at) for at in places)
 
 
 def read_tensor(path: Path, name: str) -> torch.Tensor:

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .adapter_folder import ADAPTER_FIELD, Update, updates_from
+from .adapter_folder import ADAPTER_FIELD, Update, merge_repair, updates_from
 from .findings import WeightsError
-from .folder import ADAPTER_CONFIG
 from .headers import Header
 from .heads import embedding_and_head, is_tied
 from .names import Renaming, find_renaming
 from .places import places_of
-from .report import Kind, Repair, quote
+from .report import Repair
 from .selection import select
 from .store import Repository, Store, find_store
 from .trained_head import trained_head_name
@@ -71,15 +70,26 @@ def repaired_weights(
     files = weight_files(model, model_config, load)
     tensors = files.tensors if files else {}
     updates = _adapter_updates(model_config, tensors, load)
-    renaming = vars(model).get(_RENAMING)
+    renaming = renaming_of(model)
     moved = {}
     if place := trained_head_name(model):
         moved[embedding_and_head(tensors)[1]] = place
-    for name, tensor in files.each_once(weights) if files else weights:
+    if files and not _is_on_meta(load):
+        weights = files.each_once(weights)
+    for name, tensor in weights:
         if update := updates.get(name):
             tensor = update(tensor)
         if new := moved.get(name) or (renaming(name) if renaming else name):
             yield new, tensor
+
+
+def renaming_of(model: torch.nn.Module) -> Renaming:
+    return vars(model).get(_RENAMING, Renaming())
+
+
+def _is_on_meta(load: LoadConfig) -> bool:
+    """As `vllm check` loads: from the headers, with no value read or fetched."""
+    return load.device == "meta"
 
 
 def _adapter_of(model_config: object) -> list[Any] | None:
@@ -95,7 +105,7 @@ def _adapter_updates(
     name, revision = adapter
     if (store := _store(name, revision, load)) is None:
         raise WeightsError(f"The adapter {name} is no longer there.")
-    return updates_from(store, tensors)
+    return updates_from(store, tensors, on_meta=_is_on_meta(load))
 
 
 def adopt_renaming(
@@ -121,8 +131,7 @@ def _quantizes_as_it_loads(model: torch.nn.Module) -> bool:
 def weight_repairs(
     files: WeightFiles, model: torch.nn.Module, model_config: ModelConfig
 ) -> list[Repair]:
-    repairs = files.repairs + vars(model).get(_RENAMING, Renaming()).repairs
+    repairs = files.repairs + renaming_of(model).repairs
     if adapter := _adapter_of(model_config):
-        detail = f"merged the adapter {quote(adapter[0], 200)} into this, its base"
-        repairs.append(Repair(Kind.WEIGHTS, ADAPTER_CONFIG, detail))
+        repairs.append(merge_repair(adapter[0]))
     return repairs

@@ -19,7 +19,7 @@ class Kind(StrEnum):
     ADDED_TOKENS = "added-tokens"
     PROMPT_TOKENS = "prompt-tokens"
     CHAT_TEMPLATE = "chat-template"
-    # Not the tokenizer's, so `check` never reports these.
+    # Not the tokenizer's, so `tokenizer check` never reports these.
     CONFIG = "config"
     WEIGHTS = "weights"
 

@@ -9,7 +9,14 @@ from functools import cached_property, lru_cache
 import torch
 
 from .findings import Finding, WeightsError, describe
-from .headers import DamagedError, Header, PointerError, read_header, read_tensor
+from .headers import (
+    DamagedError,
+    Header,
+    PointerError,
+    read_header,
+    read_sample,
+    read_tensor,
+)
 from .report import Kind, Repair, quote_some
 from .selection import DAMAGED, Selection, select
 from .store import Repository, Store
@@ -56,13 +63,13 @@ class WeightFiles:
             if header is None:
                 return {}
             tensors |= header
-        for name, files in self._twice.items():
+        for name, files in self.stored_twice.items():
             if (file := self.selection.index.get(name, "")) in files:
                 tensors[name] = (self.headers[file] or {})[name]
         return tensors
 
     @cached_property
-    def _twice(self) -> dict[str, list[str]]:
+    def stored_twice(self) -> dict[str, list[str]]:
         seen: set[str] = set()
         twice: set[str] = set()
         for header in filter(None, self.headers.values()):
@@ -76,8 +83,10 @@ class WeightFiles:
     @property
     def repairs(self) -> list[Repair]:
         repairs = self.selection.repairs
-        if self._twice and self.selection.index:
-            detail = f"followed it for {quote_some(sorted(self._twice))}, stored twice"
+        if self.stored_twice and self.selection.index:
+            detail = (
+                f"followed it for {quote_some(sorted(self.stored_twice))}, stored twice"
+            )
             repairs.append(Repair(Kind.WEIGHTS, self.selection.layout.index, detail))
         if missing := self.selection.missing:
             detail = f"did without {quote_some(missing)}, as the model needs no more"
@@ -86,7 +95,9 @@ class WeightFiles:
 
     def each_once(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         """A loader's stream does not say which file a tensor is from."""
-        homes = {name: self._home(name, files) for name, files in self._twice.items()}
+        homes = {
+            name: self._home(name, files) for name, files in self.stored_twice.items()
+        }
         yield from ((name, each) for name, each in weights if name not in homes)
         yield from ((name, self._read(file, name)) for name, file in homes.items())
 
@@ -97,6 +108,33 @@ class WeightFiles:
         if all(torch.equal(_as_bytes(first), _as_bytes(each)) for each in others):
             return files[0]
         raise self.refusal(_TWICE.about([f"{name} ({', '.join(files)})"]))
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._read(self._file_of(name), name)
+
+    def sample(self, name: str, file: str | None = None) -> bytes | None:
+        """A few of a tensor's bytes, if they are on this machine and easy to find."""
+        file = file or self._file_of(name)
+        path = self.store.local_path(file)
+        return read_sample(path, (self.headers[file] or {})[name]) if path else None
+
+    def _file_of(self, name: str) -> str:
+        files = [file for file, each in self.headers.items() if name in (each or ())]
+        listed = self.selection.index.get(name, "")
+        return listed if listed in files else files[0]
+
+    def unsettled_copies(self) -> list[str]:
+        """Tensors stored twice, that only their values tell to be equal.
+
+        Refuses those whose samples already differ.
+        """
+        unsettled = []
+        for name, files in sorted(self.stored_twice.items()):
+            if self.selection.index.get(name) not in files:
+                if len({self.sample(name, file) for file in files} - {None}) > 1:
+                    raise self.refusal(_TWICE.about([f"{name} ({', '.join(files)})"]))
+                unsettled.append(name)
+        return unsettled
 
     def _read(self, file: str, name: str) -> torch.Tensor:
         path = self.store.local_path(file) or self.store.download([file]) / file

@@ -9,7 +9,9 @@ import sys
 
 from vllm.entrypoints.cli.types import CLISubcommand
 
+from .check import CheckSubcommand
 from .doctor import DoctorSubcommand
+from .fix import FixSubcommand
 from .tokenizer import TokenizerSubcommand
 from .tune import TuneSubcommand
 from .verify import VerifySubcommand
@@ -17,7 +19,9 @@ from .verify import VerifySubcommand
 
 def cmd_init() -> list[CLISubcommand]:
     return [
+        CheckSubcommand(),
         DoctorSubcommand(),
+        FixSubcommand(),
         TokenizerSubcommand(),
         TuneSubcommand(),
         VerifySubcommand(),

@@ -7,7 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TextIO
+
+from vllm.longtail.hardware.table import CARDS
+
+_MAX_JOBS = 256
 
 
 def positive(kind: Callable[[str], float], limit: int) -> Callable[[str], float]:
@@ -22,6 +27,43 @@ def positive(kind: Callable[[str], float], limit: int) -> Callable[[str], float]
 
 
 seconds = positive(float, 86400)
+
+
+def add_card_option(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--card",
+        type=lambda name: name.lower().replace("_", "-"),
+        choices=CARDS,
+        metavar="CARD",
+        help=f"{purpose}: {', '.join(CARDS)} (default: this machine)",
+    )
+
+
+def add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs",
+        type=positive(int, _MAX_JOBS),
+        default=min(len(os.sched_getaffinity(0)), 8),
+        metavar="N",
+        help="models to check at once (default: one per core, at most 8)",
+    )
+
+
+def add_copy_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's folder or hub name")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="a new or empty folder",
+    )
+    parser.add_argument(
+        "--link",
+        action="store_true",
+        help="link the weights instead of copying them. Saving over them then "
+        "overwrites the original's too",
+    )
 
 
 def print_report(

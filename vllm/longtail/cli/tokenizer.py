@@ -1,15 +1,11 @@
 """The options of `vllm tokenizer`."""
 
 import argparse
-import os
 import sys
-from pathlib import Path
 
 from vllm.entrypoints.cli.types import CLISubcommand
 
-from .command import positive, running, seconds
-
-_MAX_JOBS = 256
+from .command import add_copy_options, add_jobs_option, running, seconds
 
 
 class TokenizerSubcommand(CLISubcommand):
@@ -44,13 +40,7 @@ class TokenizerSubcommand(CLISubcommand):
             help="a model's folder, a folder of models at any depth, or a hub name",
         )
         check.add_argument("--json", action="store_true", help="print one JSON report")
-        check.add_argument(
-            "--jobs",
-            type=positive(int, _MAX_JOBS),
-            default=min(len(os.sched_getaffinity(0)), 8),
-            metavar="N",
-            help="models to check at once (default: one per core, at most 8)",
-        )
+        add_jobs_option(check)
         check.add_argument(
             "--timeout",
             type=seconds,
@@ -61,20 +51,7 @@ class TokenizerSubcommand(CLISubcommand):
 
         summary = "Write a copy of a model that stock vLLM and transformers load right."
         fix = actions.add_parser("fix", help=summary, description=summary)
-        fix.add_argument("model", metavar="MODEL", help="a model's folder or hub name")
-        fix.add_argument(
-            "--output",
-            type=Path,
-            required=True,
-            metavar="DIR",
-            help="a new or empty folder",
-        )
-        fix.add_argument(
-            "--link",
-            action="store_true",
-            help="link the weights instead of copying them. Saving over them then "
-            "overwrites the original's too",
-        )
+        add_copy_options(fix)
 
         for action in (check, fix):
             action.add_argument("--revision", help="the revision of a hub name")

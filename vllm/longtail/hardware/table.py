@@ -70,6 +70,17 @@ class Target:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Card:
+    title: str
+    chip: Chip
+    memory_gib: float  # what a program can have, which is less than the label says
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gib * 2**30)
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnsupportedChip:
     """One that would start with another chip's wheel, and must not."""
 
@@ -111,6 +122,10 @@ def _with_tuples(row: dict[str, Any]) -> dict[str, Any]:
 
 _TABLE = tomllib.loads(Path(__file__).with_name("table.toml").read_text("utf-8"))
 CHIPS, TARGETS = _read_rows(_TABLE)
+CARDS = {
+    name: Card(**row | {"chip": CHIPS[row["chip"]]})
+    for name, row in _TABLE["cards"].items()
+}
 UNSUPPORTED_CHIPS = {
     name: UnsupportedChip(**row) for name, row in _TABLE["unsupported"].items()
 }

@@ -7,6 +7,7 @@ from vllm import envs
 from vllm.longtail.common.add_ons import hide_add_ons
 from vllm.longtail.common.device import hip_wheel_chip, wheel_kernel_families
 from vllm.longtail.doctor.startup import explain_import
+from vllm.longtail.hardware.table import Chip
 from vllm.longtail.platform.compilers import expose_fetched_compiler
 from vllm.longtail.platform.gcn_detection import sees_a_card
 
@@ -17,6 +18,13 @@ _CPU_SUBCLASSES = {
     "vllm.platforms.cpu.CpuPlatform": "vllm.longtail.platform.cpu.Avx2Platform",
     "vllm.platforms.zen_cpu.ZenCpuPlatform": "vllm.longtail.platform.cpu.ZenPlatform",
 }
+
+
+def platform_of(chip: Chip) -> str:
+    """The qualified name of the class that this chip gets, in its own wheel."""
+    if chip.toolkit.is_hip:
+        return _GCN
+    return _VOLTA if chip.kernel_family == "volta" else _UPSTREAMS_CUDA
 
 
 def choose_platform(upstreams_choice: Callable[[], str]) -> str:

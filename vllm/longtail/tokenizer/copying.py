@@ -3,7 +3,9 @@
 import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
@@ -16,6 +18,42 @@ from .discovery import WEIGHT_SUFFIXES
 
 _FICLONE = 0x40049409  # the fcntl module has it from Python 3.12
 _CHUNK_BYTES = 16 << 20
+
+
+def check_output(model: Path, output: Path) -> None:
+    if output.resolve().is_relative_to(model.resolve()):
+        cause = "is inside the model's folder, which is never written to."
+    elif output.exists() and (not output.is_dir() or any(output.iterdir())):
+        cause = "exists and is not an empty folder."
+    else:
+        return
+    raise CheckpointError(output, f"{cause} Give another --output.")
+
+
+@contextmanager
+def creating(output: Path) -> Iterator[Path]:
+    """A path at which to make a folder, which becomes `output` if all goes well."""
+    output = output.resolve()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # An existing one may be a mount point or a shell's working directory.
+    beside = output if output.exists() else output.parent
+    with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=beside) as tmp:
+        yield (copy := Path(tmp, "copy"))
+        if output.exists():
+            for entry in copy.iterdir():
+                entry.rename(output / entry.name)
+        else:
+            copy.rename(output)
+
+
+def require_space(needed: int, copy: Path, remedy: str = "") -> None:
+    """`copy` is from `creating`."""
+    if needed > (free := shutil.disk_usage(copy).free):
+        raise CheckpointError(
+            copy.parents[1],
+            f"has {tqdm.format_sizeof(free, 'B')} free, and the copy takes "
+            f"{tqdm.format_sizeof(needed, 'B')}. Give another --output{remedy}.",
+        )
 
 
 def copy_model(folder: Folder, changes: Changes, target: Path, *, link: bool) -> None:
@@ -78,13 +116,9 @@ def _clone(source: Path, target: Path) -> bool:
 
 def _copy_bytes(targets: Mapping[Path, Path], folder: Path) -> None:
     needed = sum(source.stat().st_size for source in targets)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise CheckpointError(
-            folder.parents[1],
-            f"has {tqdm.format_sizeof(free, 'B')} free, and the copy takes "
-            f"{tqdm.format_sizeof(needed, 'B')}. Give another --output, or pass --link "
-            "to share the weights with the original.",
-        )
+    require_space(
+        needed, folder, ", or pass --link to share the weights with the original"
+    )
     with tqdm(desc="Copying", total=needed, unit="B", unit_scale=True, delay=1) as bar:
         for source, target in targets.items():
             with source.open("rb") as original, target.open("wb") as copy:

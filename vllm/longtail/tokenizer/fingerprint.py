@@ -20,6 +20,11 @@ _OTHER_VOCABULARIES = (files.VOCAB_JSON, files.MERGES, files.VOCAB_TXT, files.TE
 _MODEL_KEYS = ("model_type", "model_name", "tokenizer_class", "chat_template")
 
 
+def is_tokenizer_file(name: str) -> bool:
+    is_listed = name in (*_DEFINING_FILES, *_OTHER_VOCABULARIES) or is_model_file(name)
+    return is_listed and name not in (files.PROCESSOR_CONFIG, files.SENTENCE_CONFIG)
+
+
 def fingerprint(path: Path) -> str | None:
     """A digest of all that a definition is read from; None if that is unreadable.
 

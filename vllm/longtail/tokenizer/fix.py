@@ -1,7 +1,6 @@
 """Write a copy of a model whose tokenizer needs no repair, on any release."""
 
 import json
-import tempfile
 from pathlib import Path
 
 import msgspec
@@ -20,7 +19,6 @@ from vllm.longtail.checkpoint.folder import (
     Json,
 )
 from vllm.longtail.checkpoint.report import (
-    CheckpointError,
     Repair,
     Report,
     is_library_failure,
@@ -31,7 +29,7 @@ from vllm.longtail.checkpoint.view import Changes
 from vllm.longtail.checkpoint.weight_files import examine
 
 from .classes import TokenizerClass, frames_prompts_itself
-from .copying import copy_model
+from .copying import check_output, copy_model, creating
 from .definition import Definition
 from .load import load_repaired
 from .loaders import bind, model_config_option
@@ -44,26 +42,21 @@ def write_fixed_copy(
     model: Path, output: Path, *, trust_remote_code: bool, link: bool = False
 ) -> Report:
     """Create `output` whole or not at all."""
-    _check_output(model, output)
+    check_output(model, output)
     folder = Folder(model)
+    changes = fixed_files(folder, trust_remote_code)
+    with creating(output) as copy:
+        copy_model(folder, changes, copy, link=link)
+    return folder.report
+
+
+def fixed_files(folder: Folder, trust_remote_code: bool) -> Changes:
+    """Every repair that needs no model built and no weights rewritten."""
     repairs, left_out = _beyond_the_tokenizer(folder)
     changes = {**_changes(folder, trust_remote_code), **dict.fromkeys(left_out)}
     for repair in repairs:
         folder.report.repair(repair.kind, repair.file, repair.detail)
-
-    output = output.resolve()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    # An existing one may be a mount point or a shell's working directory.
-    beside = output if output.exists() else output.parent
-    with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=beside) as tmp:
-        copy = Path(tmp, "copy")
-        copy_model(folder, changes, copy, link=link)
-        if output.exists():
-            for entry in copy.iterdir():
-                entry.rename(output / entry.name)
-        else:
-            copy.rename(output)
-    return folder.report
+    return changes
 
 
 def _beyond_the_tokenizer(folder: Folder) -> tuple[list[Repair], list[str]]:
@@ -82,16 +75,6 @@ def _beyond_the_tokenizer(folder: Folder) -> tuple[list[Repair], list[str]]:
     kept = ADAPTER_FILES if ADAPTER_CONFIG in folder else ()
     strays = [each for each in files.selection.repairs if each.file not in kept]
     return repairs + strays, [each.file for each in strays]
-
-
-def _check_output(model: Path, output: Path) -> None:
-    if output.resolve().is_relative_to(model.resolve()):
-        cause = "is inside the model's folder, which is never written to."
-    elif output.exists() and (not output.is_dir() or any(output.iterdir())):
-        cause = "exists and is not an empty folder."
-    else:
-        return
-    raise CheckpointError(output, f"{cause} Give another --output.")
 
 
 def _changes(folder: Folder, trust_remote_code: bool) -> Changes:
