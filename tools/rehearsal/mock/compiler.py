@@ -97,6 +97,8 @@ def install() -> None:
     # Not by inductor's setting, which the threads that load a cached model do not see.
     replace(StaticTritonCompileResult, can_statically_launch=staticmethod(nothing))
     torch._inductor.config.compile_threads = 1
+    # Folding makes real tensors on the card, as for DeepSeek's router on AMD's chips.
+    replace(joint_graph, constant_fold_uniform_value=nothing)
     # There is nothing to time: every candidate is compiled, and one is taken.
     replace(CachingAutotuner, bench=_prefer_few_programs)
     replace(PythonWrapperCodegen, generate_and_run_autotune_block=nothing)
