@@ -26,6 +26,8 @@ SMALL = {
     "num_gpu_blocks_override": 32,
 }
 COMPILED = {"enforce_eager": False}
+# Inductor does not run on the second of the mocked cards.
+IN_GRAPHS = COMPILED | plan.UNCOMPILED
 TWO_CARDS = {"tensor_parallel_size": 2}
 LORA = {"enable_lora": True, "max_lora_rank": 8}
 
@@ -61,7 +63,7 @@ def rehearse(card, family, pair, feature="text", **flags):
         ("llm_compressor", "w8a8-and-w4a8", "text_after_reload", {}),
         ("auto_round", "as-gptq", "text", COMPILED),
         ("auto_round", "as-awq", "text", {}),
-        ("gptqmodel", "activation-order", "text", TWO_CARDS | COMPILED),
+        ("gptqmodel", "activation-order", "text", TWO_CARDS | IN_GRAPHS),
         ("gptqmodel", "dynamic", "text_after_reload", {}),
     ],
 )
