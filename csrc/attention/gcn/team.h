@@ -66,7 +66,10 @@ class Team {
   LT_DEVICE explicit Team(unsigned thread) : team_(thread / lanes), lane_(thread % lanes) {}
 
   LT_DEVICE int row_in(int slot) const { return slot ^ lane_ % rows; }
-  LT_DEVICE int pair_in(int slot) const { return slot ^ lane_ / rows % pairs; }
+  LT_DEVICE int pair_in(int slot) const {
+    // A needless remainder would cost registers on gfx90a.
+    return slot ^ (rows * pairs == lanes ? lane_ / rows : lane_ / rows % pairs);
+  }
   LT_DEVICE int chunk_of(int span) const { return span * lanes + lane_; }
   LT_DEVICE int dim_of(int fragment, int element) const {
     return chunk_of(fragment % kSpans) * kHalvesPerChunk + element;
