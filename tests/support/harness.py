@@ -20,7 +20,7 @@ MACHINES = {
     "mi50": gcn.mi50,
     "k100_ai": gcn.k100_ai,
 }
-_CPU_VARIABLES = {
+CPU_VARIABLES = {
     # The engine's core and its worker then run in the fork itself.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # The sampler's helpers take seconds to compile. The cold servers compile them.
@@ -69,7 +69,7 @@ def _shared(process):
 @cache
 def cpu():
     """Has imported the cpu engine and its server."""
-    return _shared(WarmProcess("cpu", prepare_cpu, _CPU_VARIABLES))
+    return _shared(WarmProcess("cpu", prepare_cpu, CPU_VARIABLES))
 
 
 @cache

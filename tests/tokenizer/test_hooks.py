@@ -24,6 +24,7 @@ from tests.tokenizer.checkpoints import (
     CONFIG,
     LLAMA_TRAINING,
     MODEL_CONFIG,
+    START,
     TEXTS,
     assert_chat_model,
     assert_refused,
@@ -115,6 +116,17 @@ def test_ergo_mode_keeps_its_own_library(tmp_path):
 def test_options_of_the_caller_hold(tmp_path):
     chat_model(tmp_path, byte_pipeline(""), "gpt2", tokenizer_class="GPT2Tokenizer")
     assert load(tmp_path, add_prefix_space=True).tokenize("the") == ["Ġthe"]
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_caller_that_chooses_bos_still_gets_the_repairs(tmp_path, wanted):
+    """As lm-eval does. This class would split the text in its own way."""
+    settings = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": not wanted}
+    reference = chat_model(tmp_path, **settings)
+    tokenizer = load(tmp_path, add_bos_token=wanted)
+    for each in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
+        for text in TEXTS:
+            assert each.encode(text) == [START] * wanted + reference.encode(text).ids
 
 
 def test_repair_survives_pickling_and_leaves_nothing(tmp_path, monkeypatch):

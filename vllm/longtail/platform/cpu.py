@@ -25,6 +25,9 @@ register_backend(
 
 class Avx2Platform(CpuPlatform):
     simple_compile_backend = "eager"  # for the sampler's helpers
+    # Ray's executor places a worker only on an accelerator. `ray start --num-gpus N`
+    # needs no card, so here it says how many workers a node takes.
+    ray_device_key = "GPU"
 
     @classmethod
     def get_compile_backend(cls) -> str:

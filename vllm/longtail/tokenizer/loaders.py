@@ -21,11 +21,14 @@ from .load import load_repaired
 from .repair import Load, load_changed
 from .sources import NoVocabularyError, sentencepiece_model
 from .special_tokens import is_token_key
+from .verify import backend_of
 
+# lm-eval passes the first. They change nothing but the tokens round a prompt.
+_PROMPT_SWITCHES = ("add_bos_token", "add_eos_token")
 # With one of these, the caller asks for another tokenizer than the files define.
 _OVERRIDES = frozenset(
     {
-        *("add_bos_token", "add_eos_token", "add_prefix_space", "chat_template"),
+        *("add_prefix_space", "chat_template"),
         *("do_lower_case", "strip_accents", "legacy", "split_special_tokens"),
         *("fix_mistral_regex", "gguf_file", "tokenizer_file", "tokenizer_type"),
     }
@@ -55,10 +58,19 @@ def load_from(
     if overridden or not _is_transformers_loader(from_pretrained):
         return load_resaved(folder, load)
     trust = bool(options.get("trust_remote_code"))
+    others = {key: options[key] for key in options if key not in _PROMPT_SWITCHES}
+    plain = bind(from_pretrained, name, args, others)
     try:
-        return load_repaired(folder, load, trust_remote_code=trust, rows=rows).tokenizer
+        repaired = load_repaired(folder, plain, trust_remote_code=trust, rows=rows)
     except NoVocabularyError as refusal:
         return _load_with_own_vocabulary(load, refusal)
+    switches = [key for key in _PROMPT_SWITCHES if options.get(key) is not None]
+    if switches and not backend_of(repaired.tokenizer):
+        # A class in Python takes them only as it is made.
+        return load_changed(folder, repaired.changes, load)
+    for key in switches:
+        setattr(repaired.tokenizer, key, options[key])
+    return repaired.tokenizer
 
 
 def _load_with_own_vocabulary(load: Load, refusal: NoVocabularyError) -> Any:
