@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -169,3 +170,30 @@ def test_the_page_names_every_card():
     page = (Path(__file__).parents[2] / "docs/check.md").read_text()
     section = page.partition("\n## Cards\n")[2].partition("\nEach is")[0]
     assert sorted(re.findall("`(.+?)`", section)) == sorted(CARDS)
+
+
+def beside_a_v100(site, *arguments):
+    """The command, as the sm70 wheel has it on a machine whose driver lists a V100."""
+    from tests.doctor.mocked_machine import mock_driver
+
+    (info := site / "vllm-0.36.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vllm\nVersion: 0.36.0+longtail1.sm70\n")
+    sys.path.insert(0, str(site))
+    mock_driver([("Tesla V100-SXM2-32GB", (7, 0))], "580.95.05", 13000)
+    harness.vllm(*arguments)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("flags", "card"),
+    [([], "Tesla V100-SXM2-32GB"), (["--card=mi50-32gb"], "MI50 32 GB")],
+    ids=["own", "other"],
+)
+def test_in_the_wheel_of_a_card(farm, tmp_path, flags, card):
+    folders = farm["awq"], farm["qwen3_5"]
+    run = harness.importing().command(
+        beside_a_v100, tmp_path, "check", *folders, "--json", *flags
+    )
+    found = [(e["dtype"], e["unchecked"]) for e in by_name(run).values()]
+    assert found == 2 * [("float16", [])]
+    assert (run.returncode, json.loads(run.stdout)["card"]["name"]) == (0, card)

@@ -107,7 +107,8 @@ class _AbsentOps(torch._ops._OpNamespace):
         # Defining an op asks for it again.
         if not name.startswith("__") and name not in self._asked_for:
             self._asked_for.add(name)
-            torch.library.define(f"{self.name}::{name}", "(Tensor absent) -> ()")
+            for overload in (name, f"{name}.out"):
+                torch.library.define(f"{self.name}::{overload}", "(Tensor _) -> ()")
         return super().__getattr__(name)
 
 

@@ -52,7 +52,6 @@ def check_models(
     engine.configure_logging()
 
     def check(model: str) -> _Result:
-        gc.disable()
         before, result = set(sys.modules), _Result()
         try:
             _check(engine.for_model(model), known, result)
@@ -79,6 +78,7 @@ def check_models(
         for name in result.imported if done + jobs <= len(models) else ():
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 importlib.import_module(name)
+        gc.freeze()  # as run_isolated does with what was there before
 
 
 def _check(engine: Engine, known: dict[str, Findings], result: _Result) -> None:
