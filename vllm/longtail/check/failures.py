@@ -20,8 +20,8 @@ _FAULTS_OF_THE_FILES = (
 )
 # What our stand-ins raise when the engine needs a card, another rank or real values.
 _NEEDS_THE_REAL_THING = re.compile(
-    r"\b[Mm]eta'? (tensor|device|kernel|backend)|device(='| )meta|_C(::|\.\w)|\b_Absent[A-Z]"
-    r"|unallocated storage|'longtail' object"
+    r"\b[Mm]eta'? (tensor|device|kernel|backend)|device(='| )meta|_C(::|\.\w)"
+    r"|\b_Absent[A-Z]|unallocated storage|'longtail' object"
     r"|NVIDIA driver|No (CUDA|HIP) GPUs|not compiled with CUDA|\bNVML"
 )
 # By "module:function". The innermost frame that matches decides.
