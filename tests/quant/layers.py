@@ -22,9 +22,9 @@ _METHODS = {
     "auto-round": "inc",
     "mxfp4": "gpt_oss_mxfp4",
 }
+# gate_up_proj is left undeclared, as some models leave it.
 _FUSED = {
     "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-    "gate_up_proj": ["gate_proj", "up_proj"],
     "in_proj_qkvz": ["in_proj_qkv", "in_proj_z"],
 }
 

@@ -1,5 +1,6 @@
 """What the tests here run on a mocked card."""
 
+import pytest
 from safetensors.torch import load_file
 
 from tools.rehearsal import features
@@ -38,5 +39,7 @@ def text_with_scaled_cache(engine):
     assert config.cache_config.cache_dtype.startswith("fp8")
     stored = load_file(f"{config.model_config.model}/model.safetensors")
     scales = [stored[n].item() for n in sorted(stored) if n.endswith(".k_scale")]
-    assert engine.llm.collective_rpc("key_scales") == [scales]
+    (found,) = engine.llm.collective_rpc("key_scales")
+    # Upstream holds them in the model's dtype on their way.
+    assert found == pytest.approx(scales, rel=2**-8), (found, scales)
     features.text(engine)

@@ -1,12 +1,18 @@
 """A model in each format on each mocked card, with no flag to choose a kernel."""
 
-from dataclasses import replace
+import shutil
+from dataclasses import astuple, replace
 from functools import partial
 
 import pytest
 
 from tests.quant import sources
-from tests.quant.checkpoints import write_gpt_oss, write_quantized
+from tests.quant.checkpoints import (
+    CheckpointPair,
+    edit_config,
+    write_gpt_oss,
+    write_quantized,
+)
 from tests.quant.recipes import OrderedCompressed, SlimQuant, packed
 from tests.quant.writers.checkpoints import family_of, written
 from tests.support import harness
@@ -53,6 +59,15 @@ def rehearse(card, family, pair, feature="text", **flags):
     return record
 
 
+def with_every_expert_chosen(pair, folder):
+    """GPTQ's rounding differs between machines, and can leave two experts so close that
+    16 bits choose another than the reference does."""
+    copies = [shutil.copytree(each, folder / each.name) for each in astuple(pair)]
+    for copy in copies:
+        edit_config(copy, num_experts_per_tok=sources.EXPERTS.config["num_experts"])
+    return CheckpointPair(*copies)
+
+
 @pytest.mark.parametrize(
     ("writer", "case", "feature", "flags"),
     [
@@ -67,8 +82,11 @@ def rehearse(card, family, pair, feature="text", **flags):
         ("gptqmodel", "dynamic", "text_after_reload", {}),
     ],
 )
-def test_what_the_writers_wrote(card, writer, case, feature, flags):
-    record = rehearse(card, family_of(writer), written(writer, case), feature, **flags)
+def test_what_the_writers_wrote(card, writer, case, feature, flags, tmp_path):
+    pair = written(writer, case)
+    if writer == "gptqmodel":
+        pair = with_every_expert_chosen(pair, tmp_path)
+    record = rehearse(card, family_of(writer), pair, feature, **flags)
     assert "longtail::weight_only_matmul" in record.names("op")
 
 

@@ -28,6 +28,11 @@ Schemes = dict[str, Scheme | None]
 ExpertSchemes = tuple[Scheme, Scheme] | None
 
 OTHER = "Use another quantization of this model"
+# Some models fuse these without declaring it, as Qwen3-MoE does in a dense layer.
+_USUAL_PARTS = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+}
 
 
 class WeightOnlyConfig(QuantizationConfig):
@@ -119,7 +124,7 @@ class WeightOnlyConfig(QuantizationConfig):
     def schemes_by_part(self, layer: Any, name: str) -> Schemes:
         """For a checkpoint that stores a fused layer's matrices one by one."""
         parent, dot, fused = name.rpartition(".")
-        parts = self.packed_modules_mapping.get(fused, [fused])
+        parts = (_USUAL_PARTS | self.packed_modules_mapping).get(fused, [fused])
         names = [parent + dot + part for part in parts]
         return {each: self.scheme_of(layer, each) for each in names}
 
