@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from tests.guard import architectures
 from tests.support.models import save_tiny_qwen3
+from tools.rehearsal.sweep.checkpoints import save_model
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,7 @@ def loader(warm_cpu):
 def _originals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("originals")
     save_tiny_qwen3(folder / "dense")
-    architectures.save("Qwen3MoeForCausalLM", folder / "experts")
+    save_model("Qwen3MoeForCausalLM", folder / "experts")
     return folder
 
 

@@ -18,6 +18,7 @@ from tests.guard import architectures
 from tests.guard.loads import editing, refusal
 from tests.quant.checkpoints import edit_config, write_quantized
 from tests.quant.recipes import AWQ, FP8, GPTQ, packed
+from tools.rehearsal.sweep.checkpoints import save_model
 from vllm.longtail.guard.weights.watcher import overflowing_peak
 
 LAYER = "model.layers.1"
@@ -144,12 +145,12 @@ def test_needless_tensors_are_left_over(loader, experts):
 
 
 def test_a_draft_layer_is_left_over(loader, tmp_path):
-    loader(architectures.save, "DeepseekV3ForCausalLM", tmp_path)
+    loader(save_model, "DeepseekV3ForCausalLM", tmp_path)
     edit_config(tmp_path, num_nextn_predict_layers=1)
     with editing(tmp_path) as tensors:
-        for name in [name for name in tensors if ".layers.3." in name]:
-            tensors[name.replace(".3.", ".4.", 1)] = tensors[name].clone()
-        tensors["model.layers.4.shared_head.head.weight"] = torch.ones(512, 128)
+        for name in [name for name in tensors if ".layers.1." in name]:
+            tensors[name.replace(".1.", ".2.", 1)] = tensors[name].clone()
+        tensors["model.layers.2.shared_head.head.weight"] = torch.ones(512, 128)
     assert loader(refusal, tmp_path, dtype="bfloat16") is None
 
 
@@ -225,7 +226,7 @@ def test_an_embedding_model_leaves_the_head_over(loader, dense, model_impl):
 
 
 def test_a_tower_that_is_off_is_left_over(loader, tmp_path):
-    loader(architectures.save, "Qwen2VLForConditionalGeneration", tmp_path)
+    loader(save_model, "Qwen2VLForConditionalGeneration", tmp_path)
     with editing(tmp_path) as tensors:
         del tensors["visual.blocks.0.attn.proj.weight"]
     off = {"image": 0, "video": 0}

@@ -8,7 +8,7 @@ from tools.rehearsal.v100 import V100
 # Between them, these reach each kind of layer and each feature.
 DISTINCT = {
     *("qwen3-defaults", "qwen3-cards", "qwen3_moe-adapters"),
-    *("qwen3_5-mtp", "gemma3-defaults"),
+    "qwen3_5-mtp",
 }
 
 

@@ -17,6 +17,12 @@ from tools.rehearsal.machine import Cards, Machine
 from tools.rehearsal.mock import assembly
 from tools.rehearsal.warm_process import Environment, ForkError, WarmProcess
 
+# On ROCm, upstream's warm-up has these convert zeros for AITER's sake. It compiles.
+_ONLY_WARMED_UP = {
+    ("_gather_initial_states_kernel", "bf16"),
+    ("_scatter_states_kernel", "bf16"),
+}
+
 
 @dataclass(frozen=True, repr=False)
 class Record:
@@ -35,6 +41,7 @@ class Record:
             f"the Triton kernel {kernel['name']} uses {missing}, which the card lacks"
             for kernel in self.events.get("triton", ())
             for missing in kernel["missing_types"]
+            if (kernel["name"], missing) not in _ONLY_WARMED_UP
         }
         return [*filter(None, [self.error]), *sorted(self.names("fault") | emulated)]
 

@@ -21,6 +21,7 @@ _PRELOADED = (
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.qwen3",
     "vllm.model_executor.models.qwen2_vl",
+    "vllm.model_executor.models.qwen3_vl",
     "vllm.model_executor.models.transformers",
     "vllm.compilation.backends",
     "vllm.model_executor.layers.quantization.online.base",

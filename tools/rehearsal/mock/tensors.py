@@ -55,6 +55,14 @@ class CardTensors(TorchFunctionMode):
             return _ANSWERS[function](card)
         elif function in _TRANSFERS:
             return _TRANSFERS[function](*args, **kwargs)
+        elif function in (torch.mm, torch.bmm, torch.addmm) and "out_dtype" in kwargs:
+            # torch has these for cards alone.
+            dtype = kwargs.pop("out_dtype")
+            args = [_to(each, dtype) for each in args]
+        elif function is functional.interpolate and card_of(args[0]) is not None:
+            # It antialiases 16-bit types on cards alone.
+            wide = _compute(function, [_to(args[0], torch.float32), *args[1:]], kwargs)
+            return _to(wide, args[0].dtype)
         return _compute(function, args, kwargs)
 
 

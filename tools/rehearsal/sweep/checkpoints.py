@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from tools.rehearsal.checkpoints import randomize
-from tools.rehearsal.sweep.shrink import small_config
+from tools.rehearsal.sweep.shrink import exceptions, small_config
 
-_MOST_PARAMETERS = 40_000_000
+_MOST_PARAMETERS = 50_000_000
 # These do not scale their scores, and leave that to the gain of the keys' norm.
 _UNSCALED_ATTENTION = ("gemma3n", "gemma4")
 _KEY_GAIN = 1 / 16
@@ -31,4 +31,9 @@ def save_model(architecture: str, folder: Path, config: Any = None) -> None:
             randomize(name, weight)
         if config.model_type.startswith(_UNSCALED_ATTENTION) and "k_norm" in name:
             weight.mul_(_KEY_GAIN)
-    model.bfloat16().save_pretrained(folder)
+    stored = exceptions(config.model_type).get("stored", {})
+    tensors = model.bfloat16().state_dict()
+    if word := stored.get("transposed"):
+        tensors |= {k: v.mT.contiguous() for k, v in tensors.items() if word in k}
+    is_renamed = stored.get("renamed", True)
+    model.save_pretrained(folder, state_dict=tensors, save_original_format=is_renamed)

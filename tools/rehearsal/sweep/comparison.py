@@ -1,5 +1,6 @@
 """Hold the engine's answer to transformers in fp32, and show that this could fail."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,6 +52,12 @@ class Reference:
             checkpoint, dtype=torch.float32, attn_implementation="eager"
         )
 
+    @property
+    def takes_text_alone(self) -> bool:
+        images = inspect.signature(self._model.forward).parameters.get("pixel_values")
+        needs_image = images is not None and images.default is images.empty
+        return not (needs_image or self._model.config.is_encoder_decoder)
+
     @unmocked
     @torch.inference_mode()
     def error(self, answer: Answer) -> float:
@@ -67,6 +74,9 @@ class Reference:
 
     def _inputs(self, answer: Answer) -> dict[str, Any]:
         tokens = torch.tensor([answer.tokens])
+        if getattr(self._model.config, "prefix_lm", False):
+            is_prompt = torch.arange(tokens.size(1)) < len(answer.prompt)
+            return {"input_ids": tokens, "token_type_ids": is_prompt[None].long()}
         if answer.media is None:
             return {"input_ids": tokens}
         modality, data = answer.media
@@ -76,10 +86,11 @@ class Reference:
         inputs = dict(self._processor(text=[answer.text], **media))
         prompt = inputs["input_ids"][0].tolist()
         require(prompt == answer.prompt, f"the prompt is {answer.prompt}, not {prompt}")
-        for name in ("attention_mask", "labels"):
-            inputs.pop(name, None)
+        inputs.pop("labels", None)
+        if "pixel_values" in inputs:  # Llama 4's are in bf16
+            inputs["pixel_values"] = inputs["pixel_values"].float()
         for name in inputs.keys() & _TOKEN_TYPES:
             generated = len(answer.tokens) - len(prompt)
             padding = inputs[name].new_zeros(1, generated)
             inputs[name] = torch.cat([inputs[name], padding], dim=1)
-        return inputs | {"input_ids": tokens}
+        return inputs | {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}

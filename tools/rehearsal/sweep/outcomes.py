@@ -12,14 +12,18 @@ from tools.rehearsal.mocked_machine import MockedMachine, Record
 
 # The platform's words, up to the end of the reason's first sentence.
 _REFUSAL = re.compile(r"cannot run this:\n\s*(.+?)\.(?:\s|$)")
-_UNMOCKED_OP = re.compile(r"has no model of (\S+)\. Add one")
+_UNMOCKED_OP = re.compile(r"has no model of (\w+::\w+)\. Add one")
+# Triton's kernels for encoders and for latent attention, whose names do not say so.
+_TRITONS = {"_fwd_kernel", "_fwd_grouped_kernel_stage1", "latent_prefill_kernel"}
+_UNSHRUNK = "it does not shrink"
+_LOADING = "Loading safetensors"
 
 
 class Status(StrEnum):
     RIGHT = "right"
     REFUSED = "refused"
     UNTRIED = "untried"
-    FAILS = "FAILS"
+    FAILS = "**fails**"
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,12 @@ def rehearse(
 def judge(record: Record) -> Outcome:
     stages = record.names("stage")
     if "shrunk" not in stages:
-        return Outcome(Status.UNTRIED, "it does not shrink")
+        return Outcome(Status.UNTRIED, min(record.names("untried"), default=_UNSHRUNK))
     if not record.problems:
         inputs = ", ".join(sorted(record.names("input"), key="text".__ne__))
         return Outcome(Status.RIGHT, inputs + _other_attention(record))
     refusal = _REFUSAL.search(record.error or "")
-    if refusal and len(record.problems) == 1 and "started" not in stages:
+    if refusal and len(record.problems) == 1 and _LOADING not in record.log:
         return Outcome(Status.REFUSED, refusal[1])
     if op := _UNMOCKED_OP.search(record.error or ""):
         return Outcome(Status.UNTRIED, f"the mock lacks {op[1]}")
@@ -66,7 +70,7 @@ def judge(record: Record) -> Outcome:
 
 
 def _other_attention(record: Record) -> str:
-    kernels = plan.attention_kernels(record)
+    kernels = plan.attention_kernels(record) | (record.names("launch") & _TRITONS)
     others = {name for name in kernels if not name.startswith("longtail::")}
     places = {"torch" if name.startswith("aten::") else "Triton" for name in others}
     if not places:

@@ -41,9 +41,10 @@ _LIMITS = {
         "shared_expert_intermediate_size moe_shared_expert_intermediate_size "
         "shared_experts_intermediate_size share_expert_dim q_lora_rank o_lora_rank",
         64: "num_position_embeddings hidden_size_per_layer_input",
+        # Shorter than the prompt, and longer than an image, as the real ones are.
+        18: "sliding_window sliding_window_size",
         16: "attention_chunk_size",
-        8: "num_experts num_local_experts n_routed_experts moe_num_experts "
-        "sliding_window sliding_window_size",
+        8: "num_experts num_local_experts n_routed_experts moe_num_experts",
         2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
         "n_group linear_num_value_heads linear_num_heads index_n_heads "
         "swa_num_attention_heads num_sliding_attention_heads sliding_window_pattern "
@@ -68,9 +69,14 @@ def small_config(
     return config_class.from_dict(_merged(fields, changes))
 
 
+def exceptions(model_type: str) -> Fields:
+    """The type's entry in configs.toml."""
+    own = _EXCEPTIONS.get(model_type, {})
+    return _merged(exceptions(own["like"]), own) if "like" in own else own
+
+
 def _shrink(fields: Fields, token_ids: Mapping[str, int]) -> Fields:
-    own = _EXCEPTIONS.get(fields.get("model_type"), {})
-    own = _merged(_EXCEPTIONS.get(own.get("like"), {}), own)
+    own = exceptions(fields.get("model_type", ""))
     fields = _merged(fields, own.get("published", {}))
     # It is by the numbers of the full model's layers, and is derived again.
     fields.pop("per_layer_config", None)

@@ -14,11 +14,12 @@ from tools.rehearsal import events
 from tools.rehearsal.features import parameters
 from tools.rehearsal.mock import interpreter
 from tools.rehearsal.mock.compiler import unmocked
+from tools.rehearsal.plan import UNCOMPILED
 from tools.rehearsal.reference import require
 from tools.rehearsal.sweep.checkpoints import save_model
 from tools.rehearsal.sweep.comparison import Answer, Reference
 from tools.rehearsal.sweep.media import Media
-from tools.rehearsal.sweep.shrink import small_config
+from tools.rehearsal.sweep.shrink import exceptions, small_config
 from tools.rehearsal.tokenizer import TOKEN_IDS, make_tokenizer
 from vllm import LLM
 
@@ -30,8 +31,7 @@ _MARGIN = 2
 _ATTEMPTS_WITH_EXPERTS = 3
 # The first is longer than a step, a block and a sliding window.
 _PROMPT_LENGTHS = (21, 5)
-_ARGUMENTS = {
-    "enforce_eager": True,
+_ARGUMENTS = UNCOMPILED | {
     "max_model_len": 256,
     "max_num_batched_tokens": 16,
     "max_num_seqs": 2,
@@ -47,18 +47,23 @@ def run(
     """Notes each stage that it has passed. `changes` are to the shrunk config."""
     folder = Path(tempfile.mkdtemp()) / "model"
     config_class = getattr(transformers, architecture).config_class
+    own = exceptions(config_class.model_type)
+    if "untried" in own:
+        events.note("untried", own["untried"])
+        return
     media = Media.of(config_class.model_type)
     processor = _save(architecture, folder, media, changes)
     reference = Reference(architecture, folder, processor)
     events.note("stage", "shrunk")
     limits = _media_arguments(media) if config_class.sub_configs or media else {}
+    limits |= own.get("engine", {})
     with interpreter.starting_up():
         llm = LLM(str(folder), **_ARGUMENTS | limits | dict(arguments))
     events.note("stage", "started")
     config = llm.llm_engine.vllm_config.model_config
     events.note("dtype", str(config.dtype).removeprefix("torch."))
     trial = _Trial(llm, reference, _TOLERANCES[config.dtype], config.is_moe)
-    if not config.is_encoder_decoder:
+    if reference.takes_text_alone:
         trial.check_text()
         events.note("input", "text")
     if media:
@@ -81,11 +86,13 @@ def _save(
 
 
 def _media_arguments(media: Media | None) -> dict[str, Any]:
-    counts = {name: int(bool(media and name == media.modality)) for name in _MODALITIES}
+    if media is None:
+        return {"language_model_only": True}
+    counts = {name: int(name == media.modality) for name in _MODALITIES}
     return {
         "limit_mm_per_prompt": counts,
         "skip_mm_profiling": True,
-        "max_num_batched_tokens": 256 if media else 16,
+        "max_num_batched_tokens": 256,
     }
 
 
@@ -115,7 +122,9 @@ class _Trial:
             for length in _PROMPT_LENGTHS
         ]
         request = parameters(prompt_logprobs=2)
-        return list(map(Answer.of, self._llm.generate(prompts, request, use_tqdm=False)))
+        return list(
+            map(Answer.of, self._llm.generate(prompts, request, use_tqdm=False))
+        )
 
     def _ask_with(self, media: Media, seed: int, is_encoder_decoder: bool) -> Answer:
         text, data = f"{media.marker}Say {seed}", media.sample(seed)

@@ -31,7 +31,10 @@ def check(config: "VllmConfig", card: Card, device_name: Callable[[], str]) -> N
     """Raise, with every reason, if the card cannot run this."""
     if config.model_config is None:
         return
-    rules = (_bfloat16, _kv_cache_dtype, _backends, _latent_attention, _gated_delta)
+    rules = (
+        *(_bfloat16, _kv_cache_dtype, _backends, _latent_attention, _gated_delta),
+        _audio_tower,
+    )
     if reasons := [reason for rule in rules for reason in rule(config, card)]:
         title = f"The {device_name()} cannot run this:"
         raise ValueError("\n  ".join([title, *reasons]))
@@ -126,4 +129,18 @@ def _gated_delta(config: "VllmConfig", card: Card) -> Iterator[str]:
         yield (
             "--dtype float32: the kernels of this model's gated-delta layers take only "
             f"16-bit types. Remove the flag, and it runs in {narrow}."
+        )
+
+
+def _audio_tower(config: "VllmConfig", card: Card) -> Iterator[str]:
+    """Start-up tries only the costliest kind of input, so a request would meet this."""
+    model = config.model_config
+    if (
+        model.architecture == "MiMoV2OmniForCausalLM"
+        and getattr(model.hf_config, "audio_config", None) is not None
+        and model.multimodal_config.get_limit_per_prompt("audio")
+    ):
+        yield (
+            f"this model's audio tower calls flash-attn, which {card.kind} lacks. Pass "
+            "--limit-mm-per-prompt.audio 0 to serve it without sound."
         )

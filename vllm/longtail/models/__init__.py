@@ -1,0 +1,1 @@
+"""Architectures whose code in upstream needs mending, replacing or refusing."""
