@@ -212,10 +212,9 @@ class GroupedExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
 
         # Routes to other ranks' experts, and those of padding, get zeros.
         products = workspace2[: routes * hidden].view(routes, hidden)
-        _multiply(
-            *self._operands_of_down(products, workspace13),
-            *(self.down, down, chosen, topk_weights.float().contiguous(), self.w2_bias),
-        )
+        own, inputs = self._operands_of_down(products, workspace13)
+        route_weights = topk_weights.float().contiguous()
+        _multiply(own, inputs, self.down, down, chosen, route_weights, self.w2_bias)
         by_token = products.view(tokens, top_k, hidden)
         if lora:
             state = dict(zip(_LORA_ROUTING, routing, strict=True))

@@ -106,7 +106,7 @@ def _part_loader(
         own, shape = sum(units[shards.start : shards.stop]), list(param.shape)
         start = shape[dim] * sum(units[: shards.start]) // own
         shape[dim] = shape[dim] * sum(units) // own
-        whole = type(param).__new__(type(param), data=param.data.new_empty(shape))
+        whole = param.__new__(type(param), data=param.data.new_empty(shape))
         vars(whole).update(vars(param))
         loader(whole, loaded_weight, shard)
         copy_weight_(param.data, whole.data.narrow(dim, start, param.size(dim)))

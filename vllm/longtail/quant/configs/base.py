@@ -48,7 +48,7 @@ class WeightOnlyConfig(QuantizationConfig):
 
     def expert_schemes(self, layer: RoutedExperts, name: str) -> ExpertSchemes:
         scheme = self.scheme_of(layer, name)
-        return scheme and (scheme, scheme)
+        return (scheme, scheme) if scheme else None
 
     def beyond_upstream(self) -> str | None:
         """What the checkpoint has that upstream's methods would misread."""

@@ -96,8 +96,8 @@ def _scheme(weights: QuantizationArgs, format: str) -> Scheme | None:
     if not weights.symmetric:
         return None
     if bits == 4:
-        layout = _FLOAT4.get((strategy, size))
-        return layout and Scheme(layout, bits, size)
+        layout = _FLOAT4.get((strategy, size or 0))
+        return Scheme(layout, bits, size) if layout else None
     is_read = strategy in ("tensor", "channel", "block")
     return Scheme(formats.FLOAT8, bits, size, rows) if is_read else None
 

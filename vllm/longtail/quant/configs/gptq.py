@@ -46,7 +46,7 @@ class WeightOnlyGPTQConfig(WeightOnlyConfig, ReadsHeaders, AutoGPTQConfig):
         return self
 
     def _all_fields(self) -> list[Fields]:
-        return [self.stated | rule for rule in ({}, *self.rules.values())]
+        return [self.stated, *(self.stated | rule for rule in self.rules.values())]
 
     def needs_headers(self) -> bool:
         return bool(self.rules)
