@@ -38,6 +38,17 @@ function(add_kernel_library library file_name)
   install(TARGETS ${library} LIBRARY DESTINATION vllm/longtail)
 endfunction()
 
+# `activations` is Float16 or Bfloat16. Further arguments are the source's compile options.
+function(add_matrix_kernels library activations)
+  string(TOLOWER ${activations} lower)
+  string(TOUPPER ${activations} upper)
+  target_sources(${library} PRIVATE quant/gcn/matrix_${lower}.cu)
+  set_source_files_properties(quant/gcn/matrix_${lower}.cu PROPERTIES
+    LANGUAGE CXX COMPILE_OPTIONS "${ARGN}")
+  set_property(SOURCE quant/launch.cu APPEND PROPERTY
+    COMPILE_DEFINITIONS LONGTAIL_HAS_${upper}_MATRIX)
+endfunction()
+
 if(LONGTAIL_ARCH STREQUAL "sm70")
   add_kernel_library(longtail_kernels _C ${volta_sources})
   target_compile_definitions(longtail_kernels PRIVATE LONGTAIL_ARCH_SM70 USE_CUDA)
@@ -59,5 +70,8 @@ else()
     add_kernel_library(longtail_gcn_kernels _C_gcn)
     target_compile_definitions(longtail_gcn_kernels PRIVATE LONGTAIL_HOST_WARP_SIZE=64)
     target_link_libraries(longtail_gcn_kernels PRIVATE longtail_executor)
+    foreach(activations Float16 Bfloat16)
+      add_matrix_kernels(longtail_gcn_kernels ${activations} ${LONGTAIL_HOST_OPTIMIZATION})
+    endforeach()
   endif()
 endif()

@@ -69,10 +69,18 @@ void set_groups(Weights& weights, int64_t group_size) {
   weights.group_shift = is_per_channel ? kOneGroup : std::countr_zero(size_t(group_size / kStepSize));
 }
 
+// bf16 if the tensor has it and some variant takes it, or else fp16.
+ScalarType activation_type(const Tensor& tensor, const std::string& format) {
+  const bool is_bfloat16 = tensor.scalar_type() == ScalarType::BFloat16 &&
+                           !variant_names(format_named(format), true).empty();
+  return is_bfloat16 ? ScalarType::BFloat16 : ScalarType::Half;
+}
+
 // `width_step` is what the width, and the rows' alignment, are multiples of.
-Half* matrix(const char* name, const Tensor& tensor, const Tensor& peer, int width_step) {
+Half* matrix(const char* name, const Tensor& tensor, const Tensor& peer, ScalarType type,
+             int width_step) {
   const Argument argument(name, tensor, peer);
-  argument.has_type(ScalarType::Half).has_shape({kAnySize, kAnySize});
+  argument.has_type(type).has_shape({kAnySize, kAnySize});
   STD_TORCH_CHECK(tensor.size(1) > 0 && tensor.size(1) % width_step == 0, name,
                   "'s width must be a multiple of ", width_step, ", not ", tensor.size(1));
   return argument.has_rows(width_step * sizeof(Half)).data<Half>();
@@ -118,8 +126,10 @@ MatmulParams describe(const Tensor& output, const Tensor& input, const std::stri
                       const OptionalTensor& zeros, int64_t group_size, const OptionalTensor& bias,
                       std::optional<int64_t> experts, int column_step = kHalvesPerChunk) {
   MatmulParams params{};
-  params.input = matrix("input", input, input, kHalvesPerChunk);
-  params.output = matrix("output", output, input, column_step);
+  const ScalarType type = activation_type(input, format);
+  params.is_bfloat16 = type == ScalarType::BFloat16;
+  params.input = matrix("input", input, input, type, kHalvesPerChunk);
+  params.output = matrix("output", output, input, type, column_step);
   params.input_stride = to_int(input.stride(0), "input's stride");
   params.output_stride = to_int(output.stride(0), "output's stride");
   params.rows = to_int(output.size(0), "the number of rows");
@@ -127,7 +137,7 @@ MatmulParams describe(const Tensor& output, const Tensor& input, const std::stri
   params.weights = describe_weights(input, format, weight, scales, zeros, group_size, experts,
                                     output.size(1), input.size(1));
   if (bias) {
-    params.bias = contiguous<Half>("bias", *bias, input, ScalarType::Half, experts, {output.size(1)});
+    params.bias = contiguous<Half>("bias", *bias, input, type, experts, {output.size(1)});
   }
   return params;
 }
@@ -213,17 +223,21 @@ void expert_matmul(Tensor& output, const Tensor& input, const std::string& forma
 void dequantize(Tensor& output, const std::string& format, const Tensor& weight,
                 const Tensor& scales, const OptionalTensor& zeros, int64_t group_size) {
   STD_TORCH_CHECK(packing_of(format_named(format)), format, " weights are not quantized");
-  Half* values = matrix("output", output, output, kHalvesPerChunk);
+  const ScalarType type = activation_type(output, format);
+  Half* values = matrix("output", output, output, type, kHalvesPerChunk);
   STD_TORCH_CHECK(output.is_contiguous(), "output must be contiguous");
   const Weights weights = describe_weights(output, format, weight, scales, zeros, group_size, {},
                                            output.size(0), output.size(1));
-  if (weights.columns > 0) launch_dequantize(values, weights, DeviceScope(output).stream);
+  if (weights.columns == 0) return;
+  launch_dequantize(values, type == ScalarType::BFloat16, weights, DeviceScope(output).stream);
 }
 
 std::string default_matmul_variant(const Tensor& peer, const std::string& format, int64_t rows,
-                                   int64_t columns, int64_t inner, int64_t experts, int64_t top_k) {
+                                   int64_t columns, int64_t inner, int64_t experts, int64_t top_k,
+                                   bool bfloat16) {
   STD_TORCH_CHECK((experts > 0) == (top_k > 0), "experts and top_k must be given together");
   MatmulParams params{};
+  params.is_bfloat16 = bfloat16;
   params.routing.tokens = to_int(rows, "rows");
   params.routing.experts = to_int(experts, "experts");
   params.rows = to_int(rows * std::max(to_int(top_k, "top_k"), 1), "the number of routes");
@@ -234,8 +248,8 @@ std::string default_matmul_variant(const Tensor& peer, const std::string& format
   return default_variant_name(params, DeviceScope(peer).stream);
 }
 
-std::vector<std::string> matmul_variants(const std::string& format) {
-  return variant_names(format_named(format));
+std::vector<std::string> matmul_variants(const std::string& format, bool bfloat16) {
+  return variant_names(format_named(format), bfloat16);
 }
 
 std::vector<int64_t> matmul_tile(const std::string& format, const std::string& variant) {
@@ -264,8 +278,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(longtail, library) {
       "int group_size) -> ()");
   library.def(
       "default_matmul_variant(Tensor peer, str format, int rows, int columns, int inner, "
-      "int experts=0, int top_k=0) -> str");
-  library.def("matmul_variants(str format) -> str[]");
+      "int experts=0, int top_k=0, bool bfloat16=False) -> str");
+  library.def("matmul_variants(str format, bool bfloat16=False) -> str[]");
   library.def("matmul_tile(str format, str variant) -> int[]");
 #ifdef LONGTAIL_FAMILY_GCN
   library.def(

@@ -1,4 +1,4 @@
-// Writes packed weights out as fp16, for a library's GEMM.
+// Writes packed weights out as fp16 or bf16, for a library's GEMM.
 #pragma once
 
 #include "quant/operands.h"
@@ -25,18 +25,9 @@ struct DequantizeParams {
   Weights weights;
 };
 
-// Each product is rounded once.
-LT_DEVICE Half8 times_float(Half8 values, float scale) {
-  const auto two = [&](Half2 pair) {
-    return arch::pack_halves(arch::to_float(Half{uint16_t(pair)}) * scale,
-                             arch::to_float(Half{uint16_t(pair >> 16)}) * scale);
-  };
-  return {{two(values.low.low), two(values.low.high)}, {two(values.high.low), two(values.high.high)}};
-}
-
 // Grid: (each stage of each panel). Packed weights are contiguous across the
 // columns and the output along them, so shared memory turns the tile.
-template <class Tile>
+template <class Tile, class Output>
 LT_KERNEL(Tile::kThreads)
 void dequantize(const DequantizeParams params) {
   const Weights& weights = params.weights;
@@ -53,8 +44,11 @@ void dequantize(const DequantizeParams params) {
   constexpr bool kIsScaled = kIsFp4<typename Tile::Format>;
   const float scale = kIsScaled ? load_column_scale(weights, 0, panel * kPanelColumns + team.lane) : 1;
   for_each_chunk(weights, packed, first_step, team.first_step(), [&](int chunk, const auto& values) {
-    arch::store_shared(&shared[team.lane][chunk],
-                       kIsScaled ? times_float(values[0], scale) : values[0]);
+    const auto convert = [&](Half2 pair) {
+      if (!kIsScaled && !Output::kIsBfloat16) return pair;
+      return Output::pack(first_of(pair) * scale, second_of(pair) * scale);
+    };
+    arch::store_shared(&shared[team.lane][chunk], for_each_pair(values[0], convert));
   });
   arch::block_barrier();  // the tile is unpacked
 

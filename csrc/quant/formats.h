@@ -1,7 +1,8 @@
-// Turns one lane's packed step into fp16 operands. For integer codes the result
-// is (code - zero) * scale with one rounding, as in plain dequantization.
+// Turns one lane's packed step into fp16 numbers, exactly: for integers, code - zero.
+// activations.h then scales them with one rounding, as plain dequantization does.
 #pragma once
 
+#include <stdexcept>
 #include <type_traits>
 
 #include "arch/float8.h"
@@ -16,14 +17,7 @@ constexpr Half2 kBoth = 0x00010001u;
 constexpr Half2 k1024 = 0x6400 * kBoth, kOne = 0x3c00 * kBoth;
 constexpr Half2 kMinus1024 = 0xe400 * kBoth;
 
-LT_DEVICE Half8 scaled(Half8 values, Half2 scale) {
-  return {{arch::multiply_halves(values.low.low, scale),
-           arch::multiply_halves(values.low.high, scale)},
-          {arch::multiply_halves(values.high.low, scale),
-           arch::multiply_halves(values.high.high, scale)}};
-}
-
-// Each format gives chunk(pieces, index, scale in both halves, zero point).
+// Each format gives chunk(pieces, index, zero point).
 
 struct Int4 {
   static constexpr const char* kName = "int4";
@@ -32,8 +26,7 @@ struct Int4 {
   static constexpr int kSymmetricZero = 8;
 
   // A word's nibbles hold elements 0, 2, 4, 6, 1, 3, 5, 7.
-  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, Half2 scale,
-                               uint32_t zero) {
+  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, uint32_t zero) {
     constexpr Half2 kSixteenth = 0x2c00 * kBoth, kMinus64 = 0xd400 * kBoth;
     const auto four = [&](uint32_t word) -> Half4 {
       return {arch::fma_halves(arch::mask_and_set(word, 0x000f * kBoth, k1024), kOne,
@@ -43,7 +36,7 @@ struct Int4 {
                                kMinus64 + zero * 16 * kBoth)};
     };
     const uint32_t word = word_of(pieces[0], index);
-    return scaled({four(word), four(word >> 8)}, scale);
+    return {four(word), four(word >> 8)};
   }
 };
 
@@ -54,8 +47,7 @@ struct Int8 {
   static constexpr bool kIsPacked = true;
   static constexpr int kSymmetricZero = 128;
 
-  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, Half2 scale,
-                               uint32_t zero) {
+  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, uint32_t zero) {
     // In the mantissa of 4, one unit is 1 / 256.
     constexpr Half2 kFour = 0x4400 * kBoth, kMinusFour = 0xc400 * kBoth;
     const auto two = [&](uint32_t word, uint32_t selector) {
@@ -63,9 +55,8 @@ struct Int8 {
                               kMinusFour + zero * kBoth);
     };
     const Half4 words = index % 2 ? pieces[index / 2].high : pieces[index / 2].low;
-    return scaled({{two(words.low, 0x5150), two(words.low, 0x5352)},
-                   {two(words.high, 0x5150), two(words.high, 0x5352)}},
-                  scale);
+    return {{two(words.low, 0x5150), two(words.low, 0x5352)},
+            {two(words.high, 0x5150), two(words.high, 0x5352)}};
   }
 };
 
@@ -88,14 +79,14 @@ struct Fp4 {
 
   // The low half of a word has the even elements, and the high half the odd ones. From
   // the top down, a half has the signs of pairs 0, 2, 3, 1 and the magnitudes of 0, 1, 2, 3.
-  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, Half2 scale, uint32_t) {
+  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, uint32_t) {
     constexpr Half2 kSign = 0x8000 * kBoth, kMagnitude = 0x0e00 * kBoth;
     const uint32_t word = word_of(pieces[0], index);
     const auto in_one_shift = [&](int pair) { return word << 3 * pair & (kSign | kMagnitude); };
     const auto in_two_shifts = [&](int pair) {
       return arch::mask_and_set(word << (pair - 1), kSign, word << 3 * pair & kMagnitude);
     };
-    return scaled({{in_one_shift(0), in_one_shift(1)}, {in_two_shifts(2), in_two_shifts(3)}}, scale);
+    return {{in_one_shift(0), in_one_shift(1)}, {in_two_shifts(2), in_two_shifts(3)}};
   }
 };
 
@@ -106,9 +97,9 @@ struct Fp8 {
   static constexpr bool kIsPacked = true;
   static constexpr int kSymmetricZero = 0;
 
-  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, Half2 scale, uint32_t) {
+  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, uint32_t) {
     const Half4 words = index % 2 ? pieces[index / 2].high : pieces[index / 2].low;
-    return scaled(widen<false>(e4m3(), {words.low, words.high}), scale);
+    return widen<false>(e4m3(), {words.low, words.high});
   }
 };
 
@@ -118,10 +109,23 @@ struct Fp16 {
   static constexpr bool kIsPacked = false;
   static constexpr int kSymmetricZero = 0;
 
-  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, Half2, uint32_t) {
+  LT_DEVICE static Half8 chunk(const Half8 (&pieces)[kPieces], int index, uint32_t) {
     return pieces[index];
   }
 };
+
+// Calls `visit` with the format's type.
+template <class Visit>
+auto with_format(Format format, Visit visit) {
+  switch (format) {
+    case Format::kInt4: return visit(Int4{});
+    case Format::kInt8: return visit(Int8{});
+    case Format::kFp4: return visit(Fp4{});
+    case Format::kFp8: return visit(Fp8{});
+    case Format::kFp16: return visit(Fp16{});
+  }
+  throw std::logic_error("not a weight format");
+}
 
 template <class Format>
 constexpr bool kIsFp4 = std::is_same_v<Format, Fp4>;

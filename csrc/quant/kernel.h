@@ -12,6 +12,9 @@
 
 namespace longtail::quant {
 
+template <class Tile>
+class MatrixTile;
+
 // Ahead of the main loop, so that the end of a block does not wait for memory.
 template <class Tile>
 LT_DEVICE void stage_column_scales(const Weights& weights, int expert, int first_column,
@@ -30,6 +33,7 @@ LT_DEVICE void stage_column_scales(const Weights& weights, int expert, int first
 template <class Tile>
 LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int first_row,
                           int first_column, const typename Tile::SharedMemory& shared) {
+  using Activations = typename Tile::Activations;
   constexpr int kPairs = Tile::kColumns / 2;
   LT_NO_UNROLL
   for (unsigned item = arch::thread_index(); item < Tile::kRowsPerBand * kPairs;
@@ -39,7 +43,7 @@ LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int
     const bool exists = output_row >= 0 && column < params.weights.columns;
     Float2 sum{0, 0};
     LT_UNROLL
-    for (int along = 0; along < Tile::kTeamsAlong; ++along) {
+    for (int along = 0; along < Tile::kSumsAlong; ++along) {
       const Float2 part = arch::load_shared(&shared.sums[along].band[row][pair]);
       sum = {sum.x + part.x, sum.y + part.y};
     }
@@ -52,11 +56,11 @@ LT_DEVICE void write_rows(const MatmulParams& params, const BlockRows& rows, int
       continue;
     }
     const auto finished = [&](float total, int ahead) {
-      return rows.finished(params, total, output_row, column + ahead, exists);
+      return rows.finished<Activations>(params, total, output_row, column + ahead, exists);
     };
     Half* output = params.output + int64_t(output_row) * params.output_stride + column;
     arch::store_global(reinterpret_cast<Half2*>(output),
-                       arch::pack_halves(finished(sum.x, 0), finished(sum.y, 1)), exists);
+                       Activations::pack(finished(sum.x, 0), finished(sum.y, 1)), exists);
   }
 }
 
@@ -69,7 +73,7 @@ LT_DEVICE void multiply_tile(const MatmulParams& params, const BlockRows& rows, 
   const int inner_end = Tile::kSplits ? min_of(weights.inner, end * kStepSize) : weights.inner;
   auto& shared = arch::shared_memory<typename Tile::SharedMemory>();
   const TeamPlace<Tile> team(arch::thread_index());
-  WarpTile<Tile> warp(team);
+  std::conditional_t<Tile::kUsesMatrixCores, MatrixTile<Tile>, WarpTile<Tile>> warp(team);
 
   ColumnReader<Tile> readers[Tile::kColumnsPerLane];
   PackedColumn<Tile> next[Tile::kColumnsPerLane];
@@ -90,7 +94,8 @@ LT_DEVICE void multiply_tile(const MatmulParams& params, const BlockRows& rows, 
   // barrier both publishes this stage's and frees the other.
   int buffer = 0;
   LT_NO_UNROLL
-  for (int step = begin; step < end; step += Tile::kStepsPerStage, buffer ^= 1) {
+  for (int step = begin; step < end; step += Tile::kStepsPerStage, buffer ^= Tile::kInputBuffers - 1) {
+    if constexpr (Tile::kInputBuffers == 1) arch::block_barrier();  // the one buffer is free
     inputs.store(shared.inputs[buffer]);
     arch::block_barrier();  // inputs are ready
     const int next_step = step + Tile::kStepsPerStage;
@@ -101,7 +106,9 @@ LT_DEVICE void multiply_tile(const MatmulParams& params, const BlockRows& rows, 
       current[index] = next[index];
       next[index] = readers[index].fetch(weights, next_step + team.first_step(), inner_end);
     }
-    if (step + team.first_step() < end) {
+    if constexpr (Tile::kUsesMatrixCores) MatrixTile<Tile>::keep_loads_ahead();
+    // A matrix instruction needs every lane, so there a team past the end supplies zeros.
+    if (Tile::kUsesMatrixCores || step + team.first_step() < end) {
       for_each_chunk(weights, current, step, team.first_step(), [&](int chunk, const auto& operands) {
         warp.multiply(shared.inputs[buffer], chunk, operands);
       });

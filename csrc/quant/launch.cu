@@ -4,8 +4,10 @@
 #include <stdexcept>
 
 #include "quant/dequantize.h"
+#include "quant/sort.h"
 
 #ifdef LONGTAIL_FAMILY_GCN
+#include "quant/gcn/matrix_variants.h"
 #include "quant/gcn/variants.h"
 #else
 #include "quant/volta/variants.h"
@@ -21,21 +23,24 @@ int rows_per_expert(const MatmulParams& params) {
   return min_of(params.routing.tokens, mean + max_of(2, mean / 2));
 }
 
-// Calls `visit` with the format's type from formats.h.
+// Calls `visit` with a type from activations.h.
 template <class Visit>
-auto with_format(Format format, Visit visit) {
-  switch (format) {
-    case Format::kInt4: return visit(Int4{});
-    case Format::kInt8: return visit(Int8{});
-    case Format::kFp4: return visit(Fp4{});
-    case Format::kFp8: return visit(Fp8{});
-    case Format::kFp16: return visit(Fp16{});
-  }
-  throw std::logic_error("not a weight format");
+void with_activations([[maybe_unused]] bool is_bfloat16, Visit visit) {
+#ifdef LONGTAIL_FAMILY_GCN
+  if (is_bfloat16) return visit(Bfloat16{});
+#endif
+  visit(Float16{});
 }
 
-std::vector<Variant> variants_of(Format format) {
-  return with_format(format, [](auto type) { return all_variants<decltype(type)>(); });
+std::vector<Variant> variants_of(Format format, bool is_bfloat16) {
+  std::vector<Variant> variants;
+  if (!is_bfloat16) {
+    variants = with_format(format, [](auto type) { return all_variants<decltype(type)>(); });
+  }
+#ifdef LONGTAIL_FAMILY_GCN
+  for (const Variant& variant : matrix_variants(format, is_bfloat16)) variants.push_back(variant);
+#endif
+  return variants;
 }
 
 std::string name_of(Format format) {
@@ -54,14 +59,19 @@ auto find_named(const char* what, const std::string& name, const Choices& choice
   throw std::runtime_error(std::string(what) + " must be one of " + known + ", not " + name);
 }
 
-Variant variant_named(Format format, const std::string& name) {
-  return find_named("variant", name, variants_of(format),
+Variant variant_named(Format format, bool is_bfloat16, const std::string& name) {
+  return find_named("variant", name, variants_of(format, is_bfloat16),
                     [](const Variant& variant) { return variant.name(); });
 }
 
 Variant choose_variant(const MatmulParams& params, int multiprocessors) {
+  const int rows = rows_per_expert(params);
+#ifdef LONGTAIL_FAMILY_GCN
+  if (const auto variant = default_matrix_variant(params, rows, multiprocessors)) return *variant;
+#endif
+  if (params.is_bfloat16) throw std::runtime_error("no variant of this build takes bf16");
   return with_format(params.weights.format, [&](auto type) {
-    return default_variant<decltype(type)>(params, rows_per_expert(params), multiprocessors);
+    return default_variant<decltype(type)>(params, rows, multiprocessors);
   });
 }
 
@@ -69,7 +79,7 @@ Variant choose_variant(const MatmulParams& params, int multiprocessors) {
 Index3 divide_dense(MatmulParams& params, const Variant& variant, const ScratchAllocator& allocate,
                     const arch::Stream& stream) {
   const BlockTile tile = variant.tile;
-  const int tiles = ceil_div(params.rows, tile.rows), band = min_of(tile.rows, kMaxBandRows);
+  const int tiles = ceil_div(params.rows, tile.rows), band = min_of(tile.rows, variant.band_rows);
   params.rows_per_tile = ceil_div(params.rows, tiles * band) * band;
   if (tile.min_split_inner) {
     const SplitPlan plan = variant.split_plan(params, stream.multiprocessors());
@@ -100,29 +110,32 @@ Format format_named(const std::string& name) {
   return find_named("format", name, kFormats, name_of);
 }
 
-std::vector<std::string> variant_names(Format format) {
+std::vector<std::string> variant_names(Format format, bool is_bfloat16) {
   std::vector<std::string> names;
-  for (const Variant& variant : variants_of(format)) names.push_back(variant.name());
+  for (const Variant& variant : variants_of(format, is_bfloat16)) names.push_back(variant.name());
   return names;
 }
 
 BlockTile tile_of(Format format, const std::string& variant_name) {
-  return variant_named(format, variant_name).tile;
+  return variant_named(format, variant_name.ends_with(kBfloat16Suffix), variant_name).tile;
 }
 
 std::string default_variant_name(const MatmulParams& params, const arch::Stream& stream) {
   return choose_variant(params, stream.multiprocessors()).name();
 }
 
-void launch_dequantize(Half* output, const Weights& weights, const arch::Stream& stream) {
+void launch_dequantize(Half* output, bool is_bfloat16, const Weights& weights,
+                       const arch::Stream& stream) {
   with_format(weights.format, [&](auto type) {
     if constexpr (decltype(type)::kIsPacked) {
       using Tile = DequantizeTiling<decltype(type)>;
       const LaunchShape shape{{weights.panels() * Tile::stages(weights)},
                               Tile::kThreads,
                               sizeof(typename Tile::SharedMemory)};
-      stream.launch("dequantize", dequantize<Tile>, shape,
-                    DequantizeParams{reinterpret_cast<Half8*>(output), weights});
+      with_activations(is_bfloat16, [&](auto activations) {
+        stream.launch("dequantize", dequantize<Tile, decltype(activations)>, shape,
+                      DequantizeParams{reinterpret_cast<Half8*>(output), weights});
+      });
     }
   });
 }
@@ -139,8 +152,9 @@ void launch_sort(int32_t* sorted, const int32_t* expert_ids, int routes, int exp
 void launch_matmul(MatmulParams params, const std::optional<std::string>& variant_name,
                    const ScratchAllocator& allocate, const arch::Stream& stream) {
   if (params.rows == 0) return;
-  const Variant variant = variant_name ? variant_named(params.weights.format, *variant_name)
-                                       : choose_variant(params, stream.multiprocessors());
+  const Variant variant =
+      variant_name ? variant_named(params.weights.format, params.is_bfloat16, *variant_name)
+                   : choose_variant(params, stream.multiprocessors());
   const bool is_dense = params.routing.experts == 0;
   params.splits = {1, params.weights.steps(), nullptr};
   const Index3 grid = is_dense ? divide_dense(params, variant, allocate, stream)
@@ -150,7 +164,10 @@ void launch_matmul(MatmulParams params, const std::optional<std::string>& varian
   stream.launch(name.c_str(), variant.kernel, {grid, variant.threads, variant.shared_bytes}, params);
   if (params.splits.sums) {
     const int runs = ceil_div(params.weights.columns, 2 * kAddingThreads);
-    stream.launch("add_splits", add_splits, {{params.rows, runs}, kAddingThreads}, params);
+    with_activations(params.is_bfloat16, [&](auto activations) {
+      stream.launch("add_splits", add_splits<decltype(activations)>,
+                    {{params.rows, runs}, kAddingThreads}, params);
+    });
   }
 }
 

@@ -23,14 +23,16 @@ struct BlockTile {
 Format format_named(const std::string& name);
 
 // A variant is one tiling, compiled for one format. Each is right for any shape.
-std::vector<std::string> variant_names(Format format);
+// Only the matrix cores of GCN chips have any for bf16 activations.
+std::vector<std::string> variant_names(Format format, bool is_bfloat16);
 BlockTile tile_of(Format format, const std::string& variant_name);
 
 // Reads only the sizes in `params`.
 std::string default_variant_name(const MatmulParams& params, const arch::Stream& stream);
 
 // `weights` are packed, and `output` is [column][inner].
-void launch_dequantize(Half* output, const Weights& weights, const arch::Stream& stream);
+void launch_dequantize(Half* output, bool is_bfloat16, const Weights& weights,
+                       const arch::Stream& stream);
 
 // Sorts routes by expert into `sorted`, which has sorted_words() elements.
 int64_t sorted_words(int routes, int experts);

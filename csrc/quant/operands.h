@@ -133,7 +133,7 @@ class ColumnReader {
   unsigned first_group_;
 };
 
-// Calls multiply(chunk within the stage, that chunk of each of the lane's columns as fp16).
+// Calls multiply(chunk within the stage, that chunk of each of the lane's columns as operands).
 template <class Tile, class Multiply>
 LT_DEVICE void for_each_chunk(const Weights& weights,
                               const PackedColumn<Tile> (&columns)[Tile::kColumnsPerLane],
@@ -159,7 +159,10 @@ LT_DEVICE void for_each_chunk(const Weights& weights,
         if constexpr (kIsFp4<Format>) {
           scale = Fp4::scale_of(scale, weights.group_shift, stage_step + first_step + step, chunk);
         }
-        operands[index] = Format::chunk(columns[index].pieces[step], chunk, scale, zeros[index]);
+        operands[index] = Format::chunk(columns[index].pieces[step], chunk, zeros[index]);
+        if constexpr (Format::kIsPacked) {
+          operands[index] = Tile::Activations::template scaled<kIsFp4<Format>>(operands[index], scale);
+        }
       }
       multiply((first_step + step) * kChunksPerStep + chunk, operands);
     }

@@ -81,6 +81,7 @@ struct MatmulParams {
   Routing routing;
   int rows_per_tile;  // of a dense layer
   Splits splits;
+  bool is_bfloat16;  // the inputs, the bias and the outputs
 };
 
 }  // namespace longtail::quant

@@ -41,7 +41,8 @@ LT_DEVICE Float2* split_sum(const MatmulParams& params, int split, int row, int 
 constexpr int kAddingThreads = 256;
 
 // Grid: (row, run of columns). A thread adds a pair of columns, in a fixed order.
-static LT_KERNEL(kAddingThreads) void add_splits(const MatmulParams params) {
+template <class Activations>
+LT_KERNEL(kAddingThreads) void add_splits(const MatmulParams params) {
   const int row = arch::block_index().x;
   const int column = 2 * (arch::block_index().y * kAddingThreads + arch::thread_index());
   if (column >= params.weights.columns) return;
@@ -55,11 +56,11 @@ static LT_KERNEL(kAddingThreads) void add_splits(const MatmulParams params) {
   LT_UNROLL
   for (const Float2& part : parts) sum = {sum.x + part.x, sum.y + part.y};
   if (params.bias) {
-    sum.x += arch::to_float(arch::load_global(params.bias + column));
-    sum.y += arch::to_float(arch::load_global(params.bias + column + 1));
+    sum.x += Activations::to_float(arch::load_global(params.bias + column));
+    sum.y += Activations::to_float(arch::load_global(params.bias + column + 1));
   }
   Half* output = params.output + int64_t(row) * params.output_stride + column;
-  arch::store_global(reinterpret_cast<Half2*>(output), arch::pack_halves(sum.x, sum.y));
+  arch::store_global(reinterpret_cast<Half2*>(output), Activations::pack(sum.x, sum.y));
 }
 
 }  // namespace longtail::quant

@@ -1,11 +1,13 @@
 // How a block divides its work.
 #pragma once
 
+#include "arch/mma16.h"
+#include "quant/activations.h"
 #include "quant/formats.h"
 
 namespace longtail::quant {
 
-// The sums leave a block this many rows at a time.
+// The sums leave a block this many rows at a time, unless they are a matrix core's.
 constexpr int kMaxBandRows = 8;
 
 // A team is `team_lanes` lanes on neighbouring columns: on Volta, a warp.
@@ -23,6 +25,7 @@ struct TileSizes {
   // If set, blocks may divide the inner dimension, into splits this long on average. It
   // keeps all that 32 rows load, the splits' sums included, under 2.4 times the weights.
   int min_split_inner = 0;
+  bool uses_matrix_cores = false;  // AMD's or Hygon's
 };
 
 // Only fp4 has these. As a base class they cost the other formats nothing.
@@ -34,9 +37,11 @@ template <>
 struct ColumnScales<0> {};
 
 // `Shape` has kSizes. It is a type, so that its name is part of the kernel's in a profile.
-template <class WeightFormat, class Shape, int rows = Shape::kSizes.rows>
+template <class WeightFormat, class Shape, class ActivationType = Float16,
+          int rows = Shape::kSizes.rows>
 struct Tiling {
   using Format = WeightFormat;
+  using Activations = ActivationType;
   static constexpr int kRows = rows;
   static constexpr int kTeamLanes = Shape::kSizes.team_lanes;
   static constexpr int kColumnsPerLane = Shape::kSizes.columns_per_lane;
@@ -45,18 +50,25 @@ struct Tiling {
   static constexpr int kStepsPerTeam = Shape::kSizes.steps_per_team;
   static constexpr int kResidentBlocks = Shape::kSizes.resident_blocks;
   static constexpr bool kSplits = Shape::kSizes.min_split_inner > 0;
+  static constexpr bool kUsesMatrixCores = Shape::kSizes.uses_matrix_cores;
+  // Neighbouring teams along the inner dimension, whose products one instruction adds up.
+  static constexpr int kTeamsPerSum = kUsesMatrixCores ? mma16::kGroups : 1;
+  static constexpr int kSumsAlong = kTeamsAlong / kTeamsPerSum;
+  // A second buffer saves a barrier, but there would leave no room for a second block.
+  static constexpr int kInputBuffers = kUsesMatrixCores ? 1 : 2;
 
   // Zero past the last.
   template <int index>
   static constexpr int kFewerRows = index < kMaxFewerRows ? Shape::kSizes.fewer_rows[index] : 0;
   template <int fewer>
-  using WithRows = Tiling<Format, Shape, fewer>;
+  using WithRows = Tiling<Format, Shape, Activations, fewer>;
 
   static constexpr int kThreads = kTeamsAcross * kTeamsAlong * kTeamLanes;
   static constexpr int kColumns = kTeamsAcross * kColumnsPerLane * kTeamLanes;
   static constexpr int kStepsPerStage = kTeamsAlong * kStepsPerTeam;
   static constexpr int kChunksPerStage = kStepsPerStage * kChunksPerStep;
-  static constexpr int kRowsPerBand = min_of(kRows, kMaxBandRows), kBands = kRows / kRowsPerBand;
+  static constexpr int kRowsPerBand = min_of(kRows, kUsesMatrixCores ? mma16::kSize : kMaxBandRows);
+  static constexpr int kBands = kRows / kRowsPerBand;
 
   // The spare elements put the rows that are accessed together in different banks.
   using InputTile = Half8[kRows][kChunksPerStage + 1];
@@ -67,8 +79,8 @@ struct Tiling {
   };
   struct SharedMemory : ColumnScales<kIsFp4<Format> ? kColumns : 0> {
     union {
-      InputTile inputs[2];
-      TeamSums sums[kTeamsAlong];
+      InputTile inputs[kInputBuffers];
+      TeamSums sums[kSumsAlong];
     };
   };
 
@@ -79,12 +91,14 @@ struct Tiling {
 // Where a thread's team stands in the block.
 template <class Tile>
 struct TeamPlace {
+  static constexpr int kLanesPerSum = Tile::kTeamLanes * Tile::kTeamsPerSum;
   int lane, across, along;
 
   LT_DEVICE explicit TeamPlace(unsigned thread)
       : lane(thread % Tile::kTeamLanes),
-        across(thread / Tile::kTeamLanes % Tile::kTeamsAcross),
-        along(thread / Tile::kTeamLanes / Tile::kTeamsAcross) {}
+        across(thread / kLanesPerSum % Tile::kTeamsAcross),
+        along(thread / kLanesPerSum / Tile::kTeamsAcross * Tile::kTeamsPerSum +
+              thread / Tile::kTeamLanes % Tile::kTeamsPerSum) {}
 
   // Of the team's `index`-th run of columns, within the block.
   LT_DEVICE int first_column(int index) const {

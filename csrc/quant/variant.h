@@ -8,6 +8,8 @@
 
 namespace longtail::quant {
 
+constexpr char kBfloat16Suffix[] = "_bf16";
+
 struct Variant {
   const char* format_name;
   const char* tiling_name;
@@ -16,9 +18,13 @@ struct Variant {
   BlockTile tile;
   int threads;
   size_t shared_bytes;
+  int band_rows = kMaxBandRows;  // a dense layer's tiles have a multiple of this, if they can
+  bool is_bfloat16 = false;
 
-  // Distinct within a library, such as "int4_rows8".
-  std::string name() const { return std::string(format_name) + "_" + tiling_name; }
+  // Distinct within a library, such as "int4_rows8" or "int4_matrix16_bf16".
+  std::string name() const {
+    return std::string(format_name) + "_" + tiling_name + (is_bfloat16 ? kBfloat16Suffix : "");
+  }
 
   // Before any split. Experts' tiles are an estimate: only the device knows the routes.
   int64_t blocks(const MatmulParams& params) const {
@@ -43,7 +49,8 @@ inline bool are_short_experts(const MatmulParams& params, const Variant& narrow)
   return params.routing.experts > 0 && 2 * params.weights.inner <= narrow.tile.inner;
 }
 
-template <class Format, template <class> class Shape, class Tile = Tiling<Format, Shape<Format>>>
+template <class Format, template <class> class Shape, class Activations = Float16,
+          class Tile = Tiling<Format, Shape<Format>, Activations>>
 constexpr Variant kTiled{
     .format_name = Format::kName,
     .tiling_name = Shape<Format>::kName,
@@ -57,6 +64,8 @@ constexpr Variant kTiled{
                             Tile::template kFewerRows<2>, Tile::template kFewerRows<3>}},
     .threads = Tile::kThreads,
     .shared_bytes = sizeof(typename Tile::SharedMemory),
+    .band_rows = Tile::kRowsPerBand,
+    .is_bfloat16 = Activations::kIsBfloat16,
 };
 
 }  // namespace longtail::quant

@@ -7,11 +7,11 @@ import torch
 from vllm.longtail.kernels.testing.matmul import UNTOUCHED
 
 
-def guarded(shape, device, write, fill=UNTOUCHED):
+def guarded(shape, device, write, fill=UNTOUCHED, dtype=torch.half):
     """Write into the middle of a larger tensor, whose border must stay intact."""
     *outer, width = shape
     size = (*(each + 2 for each in outer), width + 16)
-    arena = torch.full(size, UNTOUCHED, dtype=torch.half, device=device)
+    arena = torch.full(size, UNTOUCHED, dtype=dtype, device=device)
     output = arena[(slice(1, -1),) * len(outer)][..., 8:-8]
     write(output.fill_(fill))
     result = output.clone()
@@ -21,9 +21,12 @@ def guarded(shape, device, write, fill=UNTOUCHED):
 
 
 def assert_within_bound(output, reference, what):
-    """The error is at most twice fp16 PyTorch's, both against fp32."""
+    """The error is at most twice that of PyTorch in fp16 or bf16, both against fp32."""
     exact = reference(torch.float32)
-    allowed = 2 * (reference(torch.half) - exact).abs().max()
+    rounded = reference(
+        torch.bfloat16 if output.dtype == torch.bfloat16 else torch.half
+    )
+    allowed = 2 * (rounded - exact).abs().max()
     error = (output - exact).abs().max()
     assert allowed.isfinite(), "the inputs overflow fp16 PyTorch"
     assert error <= allowed, f"inaccurate {what}: {error} > {allowed}"
@@ -48,6 +51,8 @@ def check(batch):
 
 def check_product(product, **options):
     run = partial(product.run, **options)
-    output = guarded(product.output_shape, product.weights.device, run)
+    output = guarded(
+        product.output_shape, product.weights.device, run, dtype=product.input.dtype
+    )
     assert_within_bound(output, product.reference, f"{product.op} {options}")
     return output

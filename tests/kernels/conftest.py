@@ -9,19 +9,23 @@ import pytest
 import torch
 
 from tools.kernels import build
-from tools.kernels.executor import Executor
+from tools.kernels.executor import MATRIX_INSTRUCTIONS, Executor
 from vllm.longtail import kernels
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["host", "cuda"], default="host")
     parser.addoption("--family", choices=kernels.FAMILIES, help="for the executor")
+    parser.addoption(
+        "--matrix-cores", choices=MATRIX_INSTRUCTIONS, help="for GCN's executor"
+    )
     parser.addoption("--kernel-library", type=Path, help="test this _C.so; build none")
 
 
 def pytest_configure(config):
     for marker in (
         "no_card: has nothing to say about a card",
+        "no_matrix_cores: is about the choices of a chip that has none",
         "only_on(family): needs that family's kernels",
         "own_build: builds what it tests, so it is not repeated on a card or for GCN",
     ):
@@ -40,10 +44,13 @@ def pytest_collection_modifyitems(config, items):
             return False
         if item.get_closest_marker("own_build") and is_repeat:
             return False
+        if item.get_closest_marker("no_matrix_cores") and has_matrix_cores:
+            return False
         only = item.get_closest_marker("only_on")
         return only is None or only.args == (family_of(config),)
 
     on_card = config.getoption("device", "host") == "cuda"
+    has_matrix_cores = config.getoption("matrix_cores", None)
     is_repeat = on_card or family_of(config) != "volta"
     items[:] = filter(applies, items)
 
@@ -65,6 +72,8 @@ def library(pytestconfig, on_card):
             build.build_for_card() if on_card else build.build_for_host(family=family)
         )
     torch.ops.load_library(path)
+    if instruction := pytestconfig.getoption("matrix_cores", None):
+        Executor().set_matrix_cores(instruction)
 
 
 @pytest.fixture(scope="session")

@@ -2,13 +2,14 @@
 
 import re
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from tools.hip.toolkit import ROCM_TARGETS, find_toolkit
 from tools.kernels import build
-from tools.kernels.gcn_check import check_kernels, read_kernels
+from tools.kernels.gcn_check import check_kernels, is_matrix_kernel, read_kernels
 
 pytestmark = [pytest.mark.own_build, pytest.mark.slow]
 
@@ -32,20 +33,23 @@ def probes(tmp_path_factory):
     return {kernel.name: kernel for kernel in read_kernels(output)}
 
 
-def test_dot_products_and_no_scratch_on_every_target():
+def test_products_and_no_scratch_on_every_target():
     kernels = read_kernels(build.build_for_gcn())
     assert {kernel.architecture for kernel in kernels} == set(ROCM_TARGETS)
     assert check_kernels(kernels) == []
+    # Three tilings of four formats, in fp16 and in bf16.
+    chips = Counter(k.architecture for k in kernels if is_matrix_kernel(k))
+    assert chips == {"gfx908": 24, "gfx90a": 24}
 
 
 def test_the_check_finds_each_flaw(probes):
     assert set(check_kernels(list(probes.values()))) == {
-        "there is no weight_only_matmul kernel for gfx906",
         "there is no few_row_matmul kernel for gfx906",
         "prefill_attention for gfx906 has no packed dot product in a loop",
         "decode_attention for gfx906 does not accumulate in fp32",
         "write_kv_cache for gfx906 spills to scratch memory",
         "sort_routes for gfx906 has no launch bounds",
+        "weight_only_matmul_Matrix16 for gfx906 has no matrix instruction in a loop",
         "decode_merge_splits for gfx906 makes a call or a flat memory access",
     }
 

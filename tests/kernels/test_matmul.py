@@ -77,6 +77,7 @@ def test_variants_have_distinct_names(device):
 
 
 @pytest.mark.no_card
+@pytest.mark.no_matrix_cores
 @pytest.mark.parametrize("format", FORMATS)
 def test_shapes_choose_just_the_variants_that_are_listed(executor, format):
     """So whatever checks the list has checked all that an engine can launch."""
@@ -88,7 +89,8 @@ def test_shapes_choose_just_the_variants_that_are_listed(executor, format):
         for inner in (128, 1536, 5120)
         for routing in ((), (4, 2), (256, 8))
     }
-    assert chosen == matmul_variants(format).keys()
+    for_timer = {f"{format}_rows16_two_waves"}
+    assert chosen == matmul_variants(format).keys() - for_timer
 
 
 @pytest.mark.no_card

@@ -7,7 +7,7 @@ from benchmarks.shapes import GROUP_SIZE, INT4, QWEN_35B
 from vllm.longtail.kernels.testing.matmul import DenseProduct, Weights
 from vllm.longtail.kernels.variants import matmul_variants
 
-pytestmark = [pytest.mark.no_card, pytest.mark.slow]
+pytestmark = [pytest.mark.no_card, pytest.mark.no_matrix_cores, pytest.mark.slow]
 
 
 @pytest.fixture

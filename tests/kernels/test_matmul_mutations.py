@@ -47,7 +47,7 @@ MUTATIONS = {
     ),
     "routes with no expert get no tile": (
         "test_one_sort_serves_every_variant",
-        "quant/routes.h",
+        "quant/sort.h",
         "min_of(size, rows - skipped)",
         "expert < layout.experts ? min_of(size, rows - skipped) : 0",
     ),

@@ -46,7 +46,7 @@ def test_splits_add_up_over_many_columns(device, variants):
 
 
 @pytest.mark.no_card
-def test_splits_read_each_weight_and_each_sum_once(executor, variants):
+def test_splits_read_each_weight_and_each_sum_once(executor, variants, pytestconfig):
     product = DenseProduct(Weights("int4", (64, 3072), 128), 17)
     weight = product.weights.tensors[0]
     for variant in variants:
@@ -56,7 +56,9 @@ def test_splits_read_each_weight_and_each_sum_once(executor, variants):
         assert splits > 2
         sums = 32 * executor.traffic("add_splits").loaded_sectors
         assert sums == executor.traffic(product.op).stored_bytes == splits * 17 * 64 * 4
-        assert executor.traffic(product.op).bank_conflicts == 0
+        if pytestconfig.getoption("matrix_cores", None) != "mmac":
+            # Hygon's layout of the sums has some, once, after the main loop.
+            assert executor.traffic(product.op).bank_conflicts == 0
 
         executor.reset(count_traffic=True)
         executor.watch(weight)

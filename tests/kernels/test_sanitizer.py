@@ -20,7 +20,7 @@ SELECTION = (
     " or absent_experts or mostly_idle or number_of_few_rows or test_every_variant"
     " or test_delta_variants or test_delta_checkpoints or test_delta_with_no_tokens"
     " or (test_splits_add_up and 29-32) or one_sort or dequantize_is_exact"
-    " or splits_of_fp4"
+    " or splits_of_fp4 or test_matrix_variants"
 )
 
 

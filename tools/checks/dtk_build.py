@@ -25,21 +25,26 @@ _CLANG_17 = ("clang-17=17.0", "clang-tools=17.0", "lld=17.0", "llvm-tools=17.0")
 _BUILD = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1])"
 
 
-def install_fake(folder: Path) -> dict[str, str]:
-    """Return the variables that make a build use it."""
+def clang_17() -> toolkit.Toolkit:
+    """The public compiler that is nearest to DTK's."""
     cross = toolkit.cross_toolkit(toolkit.install())
     if isinstance(cross, str):
         raise BuildError(f"the cross compiler {cross}.")
     programs = conda.install("hip-clang17", _CLANG_17) / "bin"
     headers, device_libraries = debian.rocm_for_clang_17()
-    remove(folder)
-    base = replace(
+    return replace(
         cross,
         compiler=programs / "clang-17",
         headers=headers,
         device_libraries=device_libraries,
         host_flags=(*cross.host_flags, "--driver-mode=g++"),
     )
+
+
+def install_fake(folder: Path) -> dict[str, str]:
+    """Return the variables that make a build use it."""
+    base = clang_17()
+    remove(folder)
     fake_dtk.install_toolkit(folder / "dtk", base)
     fake_dtk.install_torch(folder / "site", base)
     return {"ROCM_PATH": str(folder / "dtk"), "PYTHONPATH": str(folder / "site")}

@@ -63,6 +63,34 @@ _DTK_MACROS = """#if defined(TORCH_STABLE_ONLY) || defined(TORCH_TARGET_VERSION)
 #define __DTK_ARCH__ 520
 #define DTK_VERSION 11800
 """
+# Hygon's builtins for the matrix instruction: those for fp16 and for bf16, and what
+# they take after the operands and the sums.
+MATRIX_BUILTINS = {
+    "gfx938": (
+        "__builtin_hcu_mmac_f32_16x16x16_f16_lit_lts",
+        "__builtin_hcu_mmac_f32_16x16x16_bf16_lit_lts",
+        ", bool, bool",
+    ),
+    "gfx928": (
+        "__builtin_hcu_mmac_f32_16x16x16_f16",
+        "__builtin_hcu_mmac_f32_16x16x16_bf16",
+        "",
+    ),
+    "older": (
+        "__builtin_amdgcn_mmac_f32_16x16x16f16",
+        "__builtin_amdgcn_mmac_f32_16x16x16bf16",
+        "",
+    ),
+}
+_VECTOR = "template <class T> using DtkFour = T __attribute__((ext_vector_type(4)));"
+# It has the builtin's types and needs the same registers, but computes nothing useful.
+_STAND_IN = """
+__attribute__((device, always_inline)) inline DtkFour<float> {name}(
+    DtkFour<{type}> a, DtkFour<{type}> b, DtkFour<float> c{others}) {{
+  asm("v_nop" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}}
+"""
 # Its torch 2.11 keeps only the first letter of each new name in CUDAMACROS_MAP.
 _HIPIFY_TABLES = """
 HIPIFY_HEADER_FILE = "#include <ATen/dtk_macros.h>\\n"
@@ -81,12 +109,25 @@ _HIPIFY_EDITS = {
 }
 
 
+def stand_ins(builtins: str = "gfx928", has_bfloat16: bool = True) -> str:
+    """A header that gives a public clang one row of MATRIX_BUILTINS."""
+    half, bfloat16, others = MATRIX_BUILTINS[builtins]
+    types = {half: "_Float16"} | ({bfloat16: "short"} if has_bfloat16 else {})
+    functions = (
+        _STAND_IN.format(name=name, type=type, others=others)
+        for name, type in types.items()
+    )
+    return _VECTOR + "".join(functions)
+
+
 def install_toolkit(root: Path, base: Toolkit, release: str = "26.04") -> None:
     """Lay `root` out as DTK is, round the compiler and the headers of `base`."""
     _write(root / ".info/rocm_version", f"{release}\n")
     _install_headers(root / "include", base)
     _write(root / "dcc/include/new", _HOST_ONLY_NEW)
-    hip_flags = [f"-isystem{root}/dcc/include", *base.own_hip_flags]
+    builtins = _write(root / "dcc/include/builtins.h", stand_ins())
+    hip_flags = [f"-isystem{root}/dcc/include", f"-include{builtins}"]
+    hip_flags += base.own_hip_flags
     script = _COMPILER.format(
         hip_flags=shlex.join(hip_flags),
         chip=NEAREST_CHIP,

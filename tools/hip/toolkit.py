@@ -95,10 +95,15 @@ class Toolkit:
 
     def cmake_arguments(self, targets: Sequence[str]) -> list[str]:
         """What csrc/arch/gcn/hip.cmake and cmake/hip.cmake read."""
+        chips = [c for c in _HIP_CHIPS if c.name in targets and c.matrix_instruction]
+        instruction = chips[0].matrix_instruction if chips else ""
+        matrix_flags = self.flags([chip.name for chip in chips])
         return [
             f"-DCMAKE_CXX_COMPILER={self.compiler}",
             f"-DCMAKE_CXX_FLAGS_INIT={shlex.join(self.host_flags)}",
             f"-DLONGTAIL_HIP_FLAGS={';'.join(self.flags(targets))}",
+            f"-DLONGTAIL_HIP_MATRIX_INSTRUCTION={instruction}",
+            f"-DLONGTAIL_HIP_MATRIX_FLAGS={';'.join(matrix_flags)}",
             f"-DLONGTAIL_HIP_INLINE_ALL={';'.join(_INLINE_ALL)}",
             f"-DLONGTAIL_HIP_HEADERS={self.headers}",
             f"-DLONGTAIL_HIP_RUNTIME={self.runtime}",

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+# In the order of csrc/arch/mma16.h, which has "none" before them.
+MATRIX_INSTRUCTIONS = ("mfma", "mmac")
+
 
 class Order(IntEnum):
     """The order in which blocks, warps and lanes take their turns."""
@@ -72,6 +75,15 @@ class Executor:
     ) -> None:
         """Clear the counts and choose how later launches run. Counting is slow."""
         self._library.longtail_executor_configure(order, seed, count_traffic)
+
+    def set_matrix_cores(
+        self, instruction: str | None, compiled_for: str | None = None
+    ) -> None:
+        """Stand in for a GCN chip that has them. kernels/matmul.py lists variants once,
+        so call this first. `compiled_for` plants the other vendor's layout."""
+        names = (None, *MATRIX_INSTRUCTIONS)
+        numbers = names.index(instruction), names.index(compiled_for or instruction)
+        self._library.longtail_executor_set_matrix_cores(*numbers)
 
     def watch(self, *tensors: torch.Tensor) -> None:
         """Until the next reset, count global traffic to these tensors' storage only."""

@@ -4,6 +4,7 @@ python -m tools.kernels.gcn_check LIBRARY
 """
 
 import argparse
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tools.hip.toolkit import find_toolkit
 DOT_PRODUCT = "v_dot2"
 # The second is the same in a shorter encoding, from gfx908 on.
 _FP32_DOT_PRODUCTS = ("v_dot2_f32_f16", "v_dot2c_f32_f16")
+MATRIX_PRODUCT = "v_mfma_f32_16x16"
 _PRODUCT_KERNELS = (
     "prefill_attention",
     "decode_attention",
@@ -22,7 +24,10 @@ _PRODUCT_KERNELS = (
 )
 _OTHER_KERNELS = ("decode_merge_splits", "write_kv_cache", "sort_routes")
 _WAVE_SIZE = 64
+# Of a SIMD's lane. gfx908 has as many again, for the matrix instruction's sums alone.
 _MAX_REGISTERS = 256
+SIMD_REGISTERS = {"gfx906": 256, "gfx908": 256, "gfx90a": 512}
+_TWO_WAVE_TILINGS = re.compile(r"Matrix\d|TwoWaves")
 _MAX_LDS_BYTES = 64 * 1024
 # DTK's limit, unless a compiler flag raises it.
 _MAX_THREADS = 256
@@ -30,6 +35,10 @@ _MAX_THREADS = 256
 
 def read_kernels(library: Path) -> list[Kernel]:
     return list(disassemble(library, find_toolkit().tool("llvm-objdump")))
+
+
+def is_matrix_kernel(kernel: Kernel) -> bool:
+    return re.search(r"weight_only_matmul.*Matrix\d", kernel.name) is not None
 
 
 def check_kernels(kernels: Sequence[Kernel]) -> list[str]:
@@ -63,7 +72,13 @@ def _problems(kernel: Kernel) -> Iterator[str]:
         yield "has no launch bounds"
     if any(opcode.startswith(("flat_", "s_swappc")) for opcode in opcodes):
         yield "makes a call or a flat memory access"
-    if any(name in kernel.name for name in _PRODUCT_KERNELS):
+    registers = SIMD_REGISTERS.get(kernel.architecture, _MAX_REGISTERS)
+    if _TWO_WAVE_TILINGS.search(kernel.name) and 2 * resources.vgprs > registers:
+        yield f"needs {resources.vgprs} registers, too many for two waves"
+    if is_matrix_kernel(kernel):
+        if not kernel.hot_loop(MATRIX_PRODUCT):
+            yield "has no matrix instruction in a loop"
+    elif any(name in kernel.name for name in _PRODUCT_KERNELS):
         products = {
             each.opcode
             for each in kernel.hot_loop(DOT_PRODUCT)
@@ -81,7 +96,7 @@ def main() -> None:
     library = parser.parse_args().library
     if problems := check_kernels(read_kernels(library)):
         raise BuildError("\n  ".join([f"{library} fails the checks:", *problems]))
-    print(f"{library}: v_dot2_f32_f16 in every hot loop, and no scratch memory")
+    print(f"{library}: its product in every hot loop, and no scratch memory")
 
 
 if __name__ == "__main__":

@@ -166,9 +166,16 @@ LT_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
 
 // (value & mask) | bits. Given two constants, the compiler would take two instructions.
 LT_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+#ifdef LONGTAIL_MATRIX_BUILTIN
+  // The compiler adds no wait states round assembly, so this only hides the constants.
+  asm("" : "+s"(mask));
+  asm("" : "+v"(bits));
+  return (value & mask) | bits;
+#else
   uint32_t result;
   asm("v_and_or_b32 %0, %1, %2, %3" : "=v"(result) : "v"(value), "s"(mask), "v"(bits));
   return result;
+#endif
 }
 
 LT_DEVICE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }

@@ -1,7 +1,7 @@
 # The host executor. Linking longtail_executor also selects the host back end.
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
 
-set(executor_sources executor.cpp runtime.cpp tensor_core.cpp traffic.cpp)
+set(executor_sources executor.cpp matrix_core.cpp runtime.cpp tensor_core.cpp traffic.cpp)
 list(TRANSFORM executor_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 add_library(longtail_executor OBJECT ${executor_sources})
 set_target_properties(longtail_executor PROPERTIES

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "arch/host/fiber.h"
+#include "arch/host/matrix_core.h"
 #include "arch/host/sampling.h"
 
 namespace longtail::host {
@@ -23,7 +24,7 @@ constexpr int kMaxGridYZ = 65535;
 constexpr std::align_val_t kSharedAlignment{128};  // one row of banks
 
 // Why a thread handed control back.
-enum class Stop { kFinished, kBarrier, kShuffle, kMmaColumnB, kMmaRowB };
+enum class Stop { kFinished, kBarrier, kShuffle, kMmaColumnB, kMmaRowB, kMatrixFp16, kMatrixBf16 };
 
 // Thrown on a fiber, to unwind a kernel that cannot go on.
 struct Abandoned {};
@@ -138,6 +139,8 @@ class GridRunner {
         case Stop::kShuffle: exchange(lanes); break;
         case Stop::kMmaColumnB: multiply(mma884::BOrder::kColumn, lanes); break;
         case Stop::kMmaRowB: multiply(mma884::BOrder::kRow, lanes); break;
+        case Stop::kMatrixFp16: multiply_matrices(false, lanes); break;
+        case Stop::kMatrixBf16: multiply_matrices(true, lanes); break;
         default: return stop;
       }
     }
@@ -158,6 +161,16 @@ class GridRunner {
     MmaOperands operands[mma884::kLanes];
     for (int lane = 0; lane < mma884::kLanes; ++lane) operands[lane] = lanes[lane]->mma;
     multiply_accumulate(order, operands);
+    count_products(&Traffic::mma_instructions, 1);
+  }
+
+  void multiply_matrices(bool is_bfloat16, std::span<Thread*> lanes) {
+    if (lanes.size() != mma16::kLanes || matrix_cores.of_chip == mma16::Instruction::kNone) {
+      fail("this chip has no matrix instruction");
+    }
+    MmaOperands operands[mma16::kLanes];
+    for (int lane = 0; lane < mma16::kLanes; ++lane) operands[lane] = lanes[lane]->mma;
+    accumulate_matrices(is_bfloat16, operands);
     count_products(&Traffic::mma_instructions, 1);
   }
 
@@ -252,6 +265,11 @@ uint32_t shuffle_xor(uint32_t value, int lane_mask) {
 void mma_m8n8k4(mma884::BOrder order, MmaOperands operands) {
   current->mma = operands;
   current->stop_for(order == mma884::BOrder::kColumn ? Stop::kMmaColumnB : Stop::kMmaRowB);
+}
+
+void multiply_matrices(bool is_bfloat16, MmaOperands operands) {
+  current->mma = operands;
+  current->stop_for(is_bfloat16 ? Stop::kMatrixBf16 : Stop::kMatrixFp16);
 }
 
 }  // namespace longtail::host

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "arch/host/matrix_core.h"
 #include "arch/host/sampling.h"
 
 namespace longtail::host {
@@ -91,6 +92,11 @@ void longtail_executor_configure(Order order, unsigned seed, bool counts_traffic
   runtime.counts_traffic = counts_traffic;
   runtime.tallies.clear();
   runtime.watched.clear();
+}
+
+void longtail_executor_set_matrix_cores(mma16::Instruction of_chip, mma16::Instruction compiled_for) {
+  const std::lock_guard lock(runtime.mutex);
+  matrix_cores = {of_chip, compiled_for};
 }
 
 void longtail_executor_watch(const std::byte* begin, size_t bytes) {

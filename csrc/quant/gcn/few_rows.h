@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch/dot.h"
+#include "quant/activations.h"
 #include "quant/routes.h"
 
 namespace longtail::quant {
@@ -94,7 +95,8 @@ void few_row_matmul(const MatmulParams params) {
   const int row = lane / kColumns, column = first_column + lane % kColumns;
   const int output_row = rows.output_row(row);
   const bool exists = row < Tile::kRows && output_row >= 0 && column < weights.columns;
-  const Half2 result = arch::pack_halves(rows.finished(params, own, output_row, column, exists), 0);
+  const float total = rows.finished<Float16>(params, own, output_row, column, exists);
+  const Half2 result = Float16::pack(total, 0);
   arch::store_global(params.output + int64_t(output_row) * params.output_stride + column,
                      Half{uint16_t(result)}, exists);
 }

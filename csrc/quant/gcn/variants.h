@@ -80,6 +80,22 @@ struct Rows16 {
   };
 };
 
+// Few enough registers for two waves on a SIMD, which cover for each other's waits.
+// Only a card can say whether that pays, so only the timer chooses it.
+template <class Format>
+struct Rows16TwoWaves {
+  static constexpr const char* kName = "rows16_two_waves";
+  static constexpr TileSizes kSizes{
+      .rows = 16,
+      .team_lanes = kTeamLanes,
+      .columns_per_lane = 2,
+      .teams_across = 4,
+      .teams_along = 4,
+      .resident_blocks = 2,
+      .min_split_inner = 512,
+  };
+};
+
 // Dequantizing a weight once for 32 rows. Wider weights leave registers for two columns.
 template <class Format>
 struct Rows32 {
@@ -132,7 +148,7 @@ std::vector<Variant> all_variants() {
   if constexpr (Format::kIsPacked) {
     return {kTiled<Format, Rows1>,  kTiled<Format, Rows1Wide>, kTiled<Format, Rows2>,
             kTiled<Format, Rows4>,  kTiled<Format, Rows4Wide>, kTiled<Format, Rows8>,
-            kTiled<Format, Rows16>, kTiled<Format, Rows32>};
+            kTiled<Format, Rows16>, kTiled<Format, Rows32>,    kTiled<Format, Rows16TwoWaves>};
   } else {
     return {kFewRows<FewRows1>,  kFewRows<FewRows4>,     kFewRows<FewRows8>,
             kFewRows<FewRows16>, kTiled<Format, Rows16>, kTiled<Format, Rows32>};

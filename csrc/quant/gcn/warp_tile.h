@@ -23,7 +23,7 @@ class WarpTile {
       }
     };
     // With few rows, several waves share a SIMD and cover for each other.
-    constexpr int kLoadLead = Tile::kRows > 8 ? 4 : 0;
+    constexpr int kLoadLead = Tile::kRows <= 8 ? 0 : Tile::kResidentBlocks > 1 ? 1 : 4;
     for_each_loaded<Tile::kRows, kLoadLead>(
         [&](int row) { return arch::load_shared(&inputs[row][chunk]); }, multiply_row);
   }

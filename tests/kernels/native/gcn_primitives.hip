@@ -39,3 +39,5 @@ extern "C" LT_KERNEL(64) void write_kv_cache(int* data) {
 extern "C" __global__ void sort_routes(int* data) { data[threadIdx.x] = 0; }
 
 extern "C" LT_KERNEL(64) void decode_merge_splits(int** data) { *data[threadIdx.x] = 0; }
+
+extern "C" LT_KERNEL(64) void weight_only_matmul_Matrix16(int* data) { data[threadIdx.x] = 0; }

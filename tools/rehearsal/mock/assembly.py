@@ -74,6 +74,10 @@ def _install_mocks(machine: Machine) -> None:
     with suppress(ModuleNotFoundError):  # the unpatched tree has no kernels of ours
         family = machine.card.row.kernel_family
         importlib.import_module("vllm.longtail.kernels").load(family)
+        if instruction := machine.card.row.matrix_instruction:
+            from tools.kernels.executor import Executor
+
+            Executor().set_matrix_cores(instruction)
         importlib.import_module("tools.rehearsal.mock.tuning").install()
     ops.route_our_kernels()
     compiler.trace_patterns()

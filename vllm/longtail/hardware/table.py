@@ -38,6 +38,8 @@ class Chip:
     toolkit: Toolkit
     has_bfloat16: bool
     has_matrix_cores: bool  # for fp16: tensor cores, MFMA or Hygon's own instruction
+    # By which our `gcn` kernels reach them: AMD's "mfma" or Hygon's "mmac".
+    matrix_instruction: str | None = None
     triton_uses_matrix_cores: bool
     # NVIDIA's last driver branch for it, if later ones have dropped it.
     last_driver_branch: int | None = None

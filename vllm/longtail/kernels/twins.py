@@ -5,6 +5,7 @@ the card, so they work in CUDA graphs.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -36,7 +37,9 @@ def linear(
         _multiply(output, input, weight, bias)
         return
     inner = input.size(1)
-    dequantize: Unpack = _dequantize if with_our_kernel else unpack
+    dequantize: Unpack = (
+        partial(_dequantize, input.dtype) if with_our_kernel else unpack
+    )
     values = _VALUES_BY_KERNEL if with_our_kernel else _VALUES_BY_TORCH
     for columns, panels in _slices(output.size(1), inner, values):
         part = output[:, columns]
@@ -44,7 +47,9 @@ def linear(
         _multiply(
             part,
             input,
-            dequantize(format, *packed, group_size, part.size(1), inner),
+            dequantize(format, *packed, group_size, part.size(1), inner).to(
+                input.dtype
+            ),
             _select(bias, columns),
         )
 
@@ -104,7 +109,7 @@ def _by_route(
                     scales[:, panels].index_select(0, chosen),
                     None if zeros is None else zeros[:, panels].index_select(0, chosen),
                     *(group_size, part.size(1), inner),
-                )
+                ).to(rows.dtype)
             part.copy_(torch.bmm(rows[routes, None], matrices.mT)[:, 0])
 
 
@@ -140,6 +145,7 @@ def _select(tensor: Tensor | None, index: slice | int) -> Tensor | None:
 
 
 def _dequantize(
+    dtype: torch.dtype,
     format: str,
     weight: Tensor,
     scales: Tensor,
@@ -148,7 +154,7 @@ def _dequantize(
     columns: int,
     inner: int,
 ) -> Tensor:
-    matrix = scales.new_empty(columns, inner, dtype=torch.half)
+    matrix = scales.new_empty(columns, inner, dtype=dtype)
     torch.ops.longtail.dequantize(matrix, format, weight, scales, zeros, group_size)
     return matrix
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+DTYPES = (torch.half, torch.bfloat16)
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -18,11 +20,18 @@ class Variant:
     fewer_rows: tuple[int, ...] = ()
 
 
-def matmul_variants(format: str) -> dict[str, Variant]:
+def uses_matrix_cores(variant: str) -> bool:
+    """AMD's or Hygon's. Every variant uses Volta's tensor cores."""
+    return "_matrix" in variant
+
+
+def matmul_variants(format: str, dtype: torch.dtype = torch.half) -> dict[str, Variant]:
+    """Those whose inputs, bias and outputs have `dtype`."""
+    if dtype not in DTYPES:
+        return {}
     ops = torch.ops.longtail
-    tiles = {
-        name: ops.matmul_tile(format, name) for name in ops.matmul_variants(format)
-    }
+    names = ops.matmul_variants(format, dtype == torch.bfloat16)
+    tiles = {name: ops.matmul_tile(format, name) for name in names}
     return {
         name: Variant(name, rows, columns, inner, min_split_inner, tuple(fewer_rows))
         for name, (rows, columns, inner, min_split_inner, *fewer_rows) in tiles.items()

@@ -254,7 +254,7 @@ def _multiply(
         orders = projection.orders[routes.expert_ids.flatten(), 0]
         by_route = rows[:, None].expand(-1, len(orders) // max(1, len(rows)), -1)
         rows = by_route.gather(2, orders.view_as(by_route)).flatten(0, 1)
-    if projection.gain is None:
+    if projection.gain is None or matmul.takes(rows.dtype, projection.format, True):
         matmul.experts(output, rows, *weights, routes, route_weights, bias)
         return
     factors = headroom.row_factors(rows, projection.gain)

@@ -1,9 +1,12 @@
 """Lets a float32 or bfloat16 model use the float16 kernels, with no overflow.
+On the matrix cores of AMD's and Hygon's chips, bfloat16 has kernels of its own instead.
 
 An output is at most the length of the input row times that of a row of weights. Each
 input row is divided by a power of two that brings this bound within float16, and the
 result is multiplied by it again. Both steps are exact.
 """
+
+from collections.abc import Callable
 
 import torch
 
@@ -28,3 +31,14 @@ def row_factors(rows: torch.Tensor, gain: torch.Tensor | float) -> torch.Tensor:
     bound = (lengths * gain).clamp(min=_SMALLEST_BOUND)
     power_below = (bound.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
     return power_below * (2 / _LIMIT)
+
+
+def linear(
+    multiply_halves: Callable[[torch.Tensor], torch.Tensor],
+    rows: torch.Tensor,
+    gain: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    factors = row_factors(rows, gain)
+    output = multiply_halves((rows / factors).half()) * factors
+    return (output if bias is None else output + bias).to(rows.dtype)

@@ -9,6 +9,7 @@ import torch
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.longtail import kernels
 from vllm.longtail.kernels.packing import PANEL_COLUMNS
+from vllm.longtail.kernels.variants import matmul_variants
 from vllm.longtail.quant import (
     backends,
     headroom,
@@ -47,6 +48,8 @@ class WeightOnlyKernel(MPLinearKernel):
         # Under activation order, the outputs of each product. Known once it has loaded.
         self.spans: list[tuple[int, int]] = []
         kernels.load(backends.family())
+        # Outside the op, torch.compile can fuse the scaling with its neighbours.
+        self.scales_rows = not matmul_variants(self.format, config.act_type)
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -101,20 +104,22 @@ class WeightOnlyKernel(MPLinearKernel):
     def _multiply(
         self, layer: Any, rows: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        if self.config.act_type == torch.float16:
-            return self._multiply_halves(layer, rows, bias)
-        factors = headroom.row_factors(rows, layer.largest_gain)
-        output = self._multiply_halves(layer, (rows / factors).half(), None) * factors
-        return (output if bias is None else output + bias).to(rows.dtype)
+        if not self.scales_rows:
+            return self._multiply_packed(layer, rows, bias)
+        return headroom.linear(
+            lambda halves: self._multiply_packed(layer, halves, None),
+            *(rows, layer.largest_gain, bias),
+        )
 
-    def _multiply_halves(
-        self, layer: torch.nn.Module, rows: torch.Tensor, bias: torch.Tensor | None
+    def _multiply_packed(
+        self, layer: Any, rows: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         packed = repacking.packed_weights(layer, self.shard)
         weights = packed.weight, packed.scales, packed.zeros
         multiply, size = torch.ops.vllm.weight_only_linear, self.group_size
+        gain = layer.largest_gain
         if (orders := repacking.input_orders(layer, self.shard)) is None:
-            return multiply(rows, self.outputs, self.format, *weights, size, bias)
+            return multiply(rows, self.outputs, self.format, *weights, size, bias, gain)
         products = []
         for index, (first, end) in enumerate(self.spans):
             panels = slice(first // PANEL_COLUMNS, -(-end // PANEL_COLUMNS))
@@ -122,7 +127,7 @@ class WeightOnlyKernel(MPLinearKernel):
                 multiply(
                     *(rows.index_select(1, orders[index]), end - first, self.format),
                     *(None if each is None else each[panels] for each in weights),
-                    *(size, None if bias is None else bias[first:end]),
+                    *(size, None if bias is None else bias[first:end], gain),
                 )
             )
         return torch.cat(products, dim=1) if len(products) > 1 else products[0]

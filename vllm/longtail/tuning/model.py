@@ -58,6 +58,9 @@ def matrix_trials(worker: Any) -> list[Trial]:
             sampled = 1 + config.num_speculative_tokens
             rows = min(rows, sampled * config.scheduler_config.max_num_seqs)
         for matrix in matrices_of(layer):
+            dtype = config.model_config.dtype
+            if matmul.takes(dtype, matrix.format, bool(matrix.top_k)):
+                matrix = matrix._replace(dtype=dtype)
             if matrix.format == "fp16" and not matrix.top_k:
                 rows = min(rows, matmul.MOST_FEW_ROWS)
             if matrix.weight.is_cuda and matmul.candidates(matrix.shape):

@@ -110,14 +110,20 @@ class DenseProduct:
 
     op = "weight_only_matmul"
 
-    def __init__(self, weights: Weights, rows: int, with_bias: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        rows: int,
+        with_bias: bool = False,
+        dtype: torch.dtype = torch.half,
+    ) -> None:
         *experts, columns, inner = weights.shape
         self.weights = weights
         # NaN lies just past each row, where a ragged last step must not look.
-        wide = weights.normal(rows, inner + 8)
+        wide = weights.normal(rows, inner + 8).to(dtype)
         wide[:, inner:] = torch.nan
         self.input = wide[:, :inner]
-        self.bias = weights.normal(*experts, columns) if with_bias else None
+        self.bias = weights.normal(*experts, columns).to(dtype) if with_bias else None
         self.output_shape = rows, columns
 
     def arguments(self, output: Tensor) -> tuple[Any, ...]:
@@ -161,10 +167,11 @@ class ExpertProduct(DenseProduct):
         input_per_route: bool = False,
         with_bias: bool = False,
         with_route_weights: bool = False,
+        dtype: torch.dtype = torch.half,
     ) -> None:
         routes = expert_ids.numel()
         rows = routes if input_per_route else len(expert_ids)
-        super().__init__(weights, rows, with_bias)
+        super().__init__(weights, rows, with_bias, dtype)
         self.expert_ids = expert_ids.to(weights.device, torch.int32)
         self.route_weights = None
         if with_route_weights:

@@ -24,7 +24,7 @@ def trial(layers: Sequence[Matrix], tokens: int) -> Trial:
         stored *= 1 - (1 - min(1, shape.top_k / shape.experts)) ** tokens
     inputs = rows if first.has_input_per_route else tokens
     candidates = matmul.candidates(shape)
-    twins = matmul.twin_names(shape.format, bool(shape.experts))
+    twins = matmul.twin_names(shape.format, bool(shape.experts), shape.dtype)
     twin = next((name for name in twins if name in candidates), None)
     # Of two twins only the faster can win, and that of experts never does.
     variants = [name for name in candidates if name not in twins]
@@ -49,7 +49,7 @@ def _prepare(
     shape = layers[0].shape
     random = Seeded(str(layers[0].weight.device))
     # Repeated, since drawing a long prompt's on the CPU takes longer than timing it.
-    rows = random.normal(min(inputs, _SEEDED_ROWS), shape.inner)
+    rows = random.normal(min(inputs, _SEEDED_ROWS), shape.inner).to(shape.dtype)
     x = rows.repeat(-(-inputs // len(rows)), 1)[:inputs]
     output = x.new_empty(tokens * max(1, shape.top_k), shape.columns)
     # With expert parallelism, a rank may have fewer experts than a token chooses.
