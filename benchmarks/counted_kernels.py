@@ -116,7 +116,8 @@ class CountedKernels(ABC):
         The types in csrc/quant are named as the variant is: Int4 and Rows64Wide for
         int4_rows64_wide. The few-row kernel has no type for its format.
         """
-        format, *tiling = (word.capitalize() for word in variant.name.split("_"))
+        words = variant.name.removesuffix("_bf16").split("_")
+        format, *tiling = (word.capitalize() for word in words)
         pattern = re.compile(rf"(\d{format}E|FewRowTiling).*\d{''.join(tiling)}[IE]")
         [index] = (index for index, each in enumerate(names) if pattern.search(each))
         return index

@@ -1,5 +1,6 @@
 """Models our kernels from their gfx906 code and the 64-lane executor's counters."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks import gcn_model
@@ -21,9 +22,9 @@ _COUNTED_COLUMNS = 32
 
 
 class GcnKernels(CountedKernels):
-    def __init__(self) -> None:
+    def __init__(self, code: Sequence[Kernel] | None = None) -> None:
         super().__init__("gcn")
-        code = read_kernels(build.build_for_gcn())
+        code = code or read_kernels(build.build_for_gcn())
         self._code = [kernel for kernel in code if kernel.architecture == "gfx906"]
         self._names = [kernel.name for kernel in self._code]
 

@@ -9,15 +9,17 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.sass_model import LoopBound
 from tools.binaries.amdgcn import Instruction
-from tools.kernels.gcn_check import DOT_PRODUCT
+from tools.kernels.gcn_check import DOT_PRODUCT, MATRIX_PRODUCT
 
 COMPUTE_UNITS = 60
 WAVE_SIZE = 64
 _SIMDS = 4
-_SIMD_CYCLES_PER_SECOND = COMPUTE_UNITS * _SIMDS * 1.725e9
+SIMD_CYCLES_PER_SECOND = COMPUTE_UNITS * _SIMDS * 1.725e9
 # A SIMD has 16 lanes, and a wave issues at most one instruction in each turn.
 _TURN = 4
-PEAK_FLOPS = _SIMD_CYCLES_PER_SECOND / _TURN * WAVE_SIZE * 4
+PEAK_FLOPS = SIMD_CYCLES_PER_SECOND / _TURN * WAVE_SIZE * 4
+# For which gfx90a's 16 x 16 x 16 instruction holds a SIMD's matrix core.
+MATRIX_CYCLES = 32
 
 _REGISTERS, _REGISTER_GRANULE, _MAX_WAVES_PER_SIMD = 256, 4, 10
 _LDS_BYTES = 64 * 1024
@@ -29,10 +31,11 @@ _LOAD_WORDS = re.compile(r"dwordx(\d)")
 
 def bound_loop(loop: Iterable[Instruction], waves: int) -> LoopBound:
     """`waves` are resident on a compute unit. No bank conflicts are assumed."""
-    vector = lds = cache = issued = 0
+    vector = matrix = lds = cache = issued = 0
     for instruction in loop:
         opcode = instruction.opcode
         issued += 1
+        matrix += MATRIX_CYCLES * opcode.startswith(MATRIX_PRODUCT)
         if opcode.startswith("v_"):
             vector += _TURN * (4 if _QUARTER_RATE.match(opcode) else 1)
         elif opcode.startswith("ds_"):
@@ -43,19 +46,22 @@ def bound_loop(loop: Iterable[Instruction], waves: int) -> LoopBound:
     # Only different waves' instructions issue together.
     issue = _TURN * issued * _SIMDS // waves
     cycles = {"vector": vector, "LDS": lds, "cache": cache, "issue": issue}
-    return LoopBound(cycles, _SIMD_CYCLES_PER_SECOND)
+    return LoopBound(cycles | {"matrix": matrix}, SIMD_CYCLES_PER_SECOND)
 
 
-def resident_waves(registers: int, threads: int, lds_bytes: int) -> int:
+def resident_waves(
+    registers: int, threads: int, lds_bytes: int, available: int = _REGISTERS
+) -> int:
     """How many waves of a kernel fit on one compute unit."""
-    allocated = -(-registers // _REGISTER_GRANULE) * _REGISTER_GRANULE
-    waves = _SIMDS * min(_REGISTERS // allocated, _MAX_WAVES_PER_SIMD)
+    granule = _REGISTER_GRANULE * available // _REGISTERS
+    allocated = -(-registers // granule) * granule
+    waves = _SIMDS * min(available // allocated, _MAX_WAVES_PER_SIMD)
     per_block = threads // WAVE_SIZE
     return per_block * min(waves // per_block, _LDS_BYTES // max(1, lds_bytes))
 
 
-def prefetch_distance(loop: Sequence[Instruction]) -> float:
-    """The least share of an iteration's dot products that runs between a wide global
+def prefetch_distance(loop: Sequence[Instruction], product: str = DOT_PRODUCT) -> float:
+    """The least share of an iteration's products that runs between a wide global
     load and the wait for it. Loads return in order, and a wait counts those left."""
     distances = []
     for index, load in enumerate(loop):
@@ -67,9 +73,9 @@ def prefetch_distance(loop: Sequence[Instruction]) -> float:
             if wait and int(wait[1]) <= later_loads:
                 break
             later_loads += later.opcode.startswith("global_")
-            distance += later.opcode.startswith(DOT_PRODUCT)
+            distance += later.opcode.startswith(product)
         distances.append(distance)
-    return min(distances) / dot_products(loop)
+    return min(distances) / sum(each.opcode.startswith(product) for each in loop)
 
 
 def dot_products(loop: Iterable[Instruction]) -> int:

@@ -220,12 +220,12 @@ def all_tables() -> dict[str, list[CountRow]]:
     }
 
 
-def report(tables: dict[str, list[CountRow]]) -> str:
+def report(tables: dict[str, list[CountRow]], method: str = "counted") -> str:
     def line(row: CountRow) -> dict[str, str]:
         return row.cells | {"missed": ", ".join(row.misses)}
 
     return "\n\n".join(
-        f"### {title} (counted)\n\n"
+        f"### {title} ({method})\n\n"
         + tabulate(list(map(line, rows)), "keys", "github", disable_numparse=True)
         for title, rows in tables.items()
     )

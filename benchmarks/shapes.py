@@ -25,12 +25,14 @@ class Format:
 AWQ = Format("4-bit", INT4, GROUP_SIZE, INT4_BYTES)
 NVFP4 = Format("NVFP4", "nvfp4", 16, 0.5 + 1 / 16)
 FP16 = Format("fp16", "fp16", None, 2)
+W8A8 = Format("W8A8", "int8", None, 1)
+FP8 = Format("FP8", "fp8", GROUP_SIZE, 1)
 OTHER_FORMATS = (
     NVFP4,
     Format("MXFP4", "mxfp4", 32, 0.5 + 1 / 32),
     Format("W4A8", "int4", GROUP_SIZE, 0.5 + 2 / GROUP_SIZE),
-    Format("W8A8", "int8", None, 1),
-    Format("FP8", "fp8", GROUP_SIZE, 1),
+    W8A8,
+    FP8,
 )
 
 

@@ -4,9 +4,11 @@ import multiprocessing
 
 import pytest
 
-from benchmarks import gcn_ceilings, gcn_model
+from benchmarks import gcn_ceilings, gcn_model, matrix_ceilings
 from benchmarks.gcn_kernels import GcnKernels
 from tools.binaries.amdgcn import Instruction
+from tools.kernels import build
+from tools.kernels.gcn_check import read_kernels
 
 
 def loop(*lines):
@@ -14,20 +16,25 @@ def loop(*lines):
 
 
 def misses():
-    ours = GcnKernels()
+    code = read_kernels(build.build_for_gcn())
+    ours = GcnKernels(code)
     rows = [
         *gcn_ceilings.prefill_rows(ours),
         *gcn_ceilings.decode_rows(ours, [(1, 4096)]),
         *gcn_ceilings.few_row_rows(ours),
+        *gcn_ceilings.format_rows(ours),
     ]
-    return len(rows), {(row.work, row.case): row.misses for row in rows if row.misses}
+    missed = {(row.work, row.case): row.misses for row in rows if row.misses}
+    others = [row for each in matrix_ceilings.all_tables(code).values() for row in each]
+    missed |= {str(row.cells): row.misses for row in others if row.misses}
+    return len(rows) + len(others), missed
 
 
 @pytest.mark.slow
 def test_every_kernel_meets_its_targets():
     # This process may hold Volta's kernels.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(misses) == (46, {})
+        assert pool.apply(misses) == (114, {})
 
 
 def test_dot_products_alone_reach_the_published_peak():
@@ -43,6 +50,7 @@ def test_dot_products_alone_reach_the_published_peak():
         ("ds_write_b128", 4, "LDS", 64),
         ("ds_read2_b64", 4, "LDS", 32),
         ("global_load_dwordx4", 4, "cache", 64),
+        ("v_mfma_f32_16x16x16f16", 4, "matrix", 32),
         ("s_waitcnt", 4, "issue", 4),
         ("s_waitcnt", 8, "issue", 2),
     ],

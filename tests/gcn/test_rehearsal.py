@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from tests.quant.checkpoints import write_quantized
-from tests.quant.recipes import AWQ, GPTQ, packed
+from tests.quant.recipes import AWQ, GPTQ, preset
 from tools.base.checkout import Checkout
 from tools.rehearsal import families, gcn, plan
 from tools.rehearsal.checkpoints import write_checkpoint
@@ -148,10 +148,30 @@ def test_the_mocks_block_sizes_are_those_of_upstreams_launchers(op, threads):
     assert max(map(int, re.findall(r"\b\d+\b", " ".join(sizes)))) == threads
 
 
-def test_k100_ai_quantized_experts_stay_in_bf16(on_k100_ai):
-    record = on_k100_ai(families.QWEN3_MOE, "text", packed(4, 128), **plan.UNCOMPILED)
-    assert our_products(record) == {WEIGHT_ONLY, EXPERTS}
-    assert "dtype=torch.bfloat16" in record.log
+def take_bfloat16(record):
+    """For each of our products. Only the matrix cores' variants take bf16."""
+    ours = (e for e in record.events if e.name in (WEIGHT_ONLY, EXPERTS))
+    return {"torch.bfloat16" in each.details["dtypes"] for each in ours}
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "flags"),
+    [
+        pytest.param(families.QWEN3_MOE, AWQ(128), plan.UNCOMPILED, id="awq"),
+        pytest.param(families.QWEN3, preset("W8A8"), EAGER, id="w8a8"),
+        pytest.param(
+            *(families.QWEN3, preset("W8A8"), {}),
+            id="w8a8, compiled",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_k100_ai_quantized_models_stay_in_bf16_on_the_matrix_cores(
+    on_k100_ai, family, recipe, flags
+):
+    record = on_k100_ai(family, "text", recipe, **flags)
+    assert (EXPERTS in our_products(record)) == (family is families.QWEN3_MOE)
+    assert take_bfloat16(record) == {True}
 
 
 def test_k100_ai_vision(on_k100_ai):
