@@ -3,8 +3,10 @@ answer is held to transformers. The vendors' add-ons are installed, and importin
 is a fault; the MI50's amdsmi says gfx9006, and the K100-AI has none."""
 
 import dataclasses
+import os
 import re
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -29,7 +31,16 @@ def answer(family, pair, arguments, feature):
     rehearsed.answer(family, pair, arguments, getattr(features, feature))
 
 
-def rehearse(machine, folder, has_matrix_cores, family, feature, recipe=None, **flags):
+def rehearse(
+    machine,
+    folder,
+    has_matrix_cores,
+    family,
+    feature,
+    recipe=None,
+    answer=answer,
+    **flags,
+):
     """The checkpoints are in bf16."""
     write_checkpoint(family, folder / "source")
     pair = write_quantized(folder / "source", recipe, folder)
@@ -150,8 +161,8 @@ def test_the_mocks_block_sizes_are_those_of_upstreams_launchers(op, threads):
 
 def take_bfloat16(record):
     """For each of our products. Only the matrix cores' variants take bf16."""
-    ours = (e for e in record.events if e.name in (WEIGHT_ONLY, EXPERTS))
-    return {"torch.bfloat16" in each.details["dtypes"] for each in ours}
+    ours = (e for e in record.events["op"] if e["name"] in (WEIGHT_ONLY, EXPERTS))
+    return {"torch.bfloat16" in each["dtypes"] for each in ours}
 
 
 @pytest.mark.parametrize(
@@ -172,6 +183,33 @@ def test_k100_ai_quantized_models_stay_in_bf16_on_the_matrix_cores(
     record = on_k100_ai(family, "text", recipe, **flags)
     assert (EXPERTS in our_products(record)) == (family is families.QWEN3_MOE)
     assert take_bfloat16(record) == {True}
+
+
+def answer_with_amds_layout(cache, *arguments):
+    """Of the check, only that of the 4-bit kernels on the matrix cores is run."""
+    from tools.kernels.executor import Executor
+    from vllm.longtail.tuning.check import case, supervisor
+
+    def run(request):
+        return [
+            case.check(each, "cpu", multiprocessors=1)
+            if "int4_matrix" in each.name
+            else case.Result(each.name, failure=None)
+            for each in request.kernels
+        ]
+
+    os.environ["VLLM_CACHE_ROOT"] = str(cache)  # other jobs have stored a pass
+    Executor().set_matrix_cores("mmac", compiled_for="mfma")
+    with mock.patch.object(supervisor, "run", run):
+        answer(*arguments)
+
+
+@pytest.mark.exhaustive
+def test_k100_ai_answers_rightly_if_the_layout_was_a_wrong_guess(on_k100_ai, tmp_path):
+    planted = partial(answer_with_amds_layout, tmp_path / "cache")
+    record = on_k100_ai(families.QWEN3_MOE, "text", AWQ(128), planted, **EAGER)
+    assert "int4_matrix16_bf16" in record.log
+    assert False in take_bfloat16(record)
 
 
 def test_k100_ai_vision(on_k100_ai):
