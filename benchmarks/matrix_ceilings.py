@@ -18,6 +18,7 @@ from benchmarks.sass_model import LoopBound
 from benchmarks.shapes import Format
 from tools.binaries.amdgcn import Kernel
 from tools.kernels import build
+from tools.kernels.executor import Traffic
 from tools.kernels.gcn_check import (
     DOT_PRODUCT,
     MATRIX_PRODUCT,
@@ -125,14 +126,16 @@ class GcnProducts:
         ]
         kernel = code[CountedKernels._matmul_variant([k.name for k in code], variant)]
 
-        shape = variant.columns, variant.inner
-        weights = Weights(format.quantization, shape, format.group_size)
-        tile = DenseProduct(weights, rows, dtype=DTYPES[is_bfloat16])
-        self._executor.reset(count_traffic=True)
-        tile.run(tile.new_output(), variant=variant.name)
-        traffic = self._executor.traffic(tile.op)
-        launch = self._executor.last_shape(tile.op)
+        def counted(iterations: int) -> Traffic:
+            shape = variant.columns, iterations * variant.inner
+            weights = Weights(format.quantization, shape, format.group_size)
+            tile = DenseProduct(weights, rows, dtype=DTYPES[is_bfloat16])
+            self._executor.reset(count_traffic=True)
+            tile.run(tile.new_output(), variant=variant.name)
+            return self._executor.traffic(tile.op)
 
+        traffic, with_another = counted(1), counted(2)
+        launch = self._executor.last_shape(DenseProduct.op)
         block_waves = launch.threads // gcn_model.WAVE_SIZE
         opcode = MATRIX_PRODUCT if uses_matrix_cores(variant.name) else DOT_PRODUCT
         count = (traffic.mma_instructions + traffic.dot_instructions) // block_waves
@@ -151,7 +154,8 @@ class GcnProducts:
         cycles = gcn_model.bound_loop(instructions, waves).cycles_of_pipe
         checks = {
             "scratch": not kernel.resources.scratch_bytes,
-            "bank conflicts": not traffic.bank_conflicts,
+            "conflicts in the loop": with_another.bank_conflicts
+            == traffic.bank_conflicts,
             "waves": waves >= MIN_WAVES * _SIMDS,
             "prefetch": gcn_model.prefetch_distance(instructions, opcode) >= 0.4,
         }

@@ -106,13 +106,14 @@ LT_DEVICE void multiply_tile(const MatmulParams& params, const BlockRows& rows, 
       current[index] = next[index];
       next[index] = readers[index].fetch(weights, next_step + team.first_step(), inner_end);
     }
-    if constexpr (Tile::kUsesMatrixCores) MatrixTile<Tile>::keep_loads_ahead();
+    if constexpr (Tile::kUsesMatrixCores) MatrixTile<Tile>::keep_order();
     // A matrix instruction needs every lane, so there a team past the end supplies zeros.
     if (Tile::kUsesMatrixCores || step + team.first_step() < end) {
       for_each_chunk(weights, current, step, team.first_step(), [&](int chunk, const auto& operands) {
         warp.multiply(shared.inputs[buffer], chunk, operands);
       });
     }
+    if constexpr (Tile::kUsesMatrixCores) MatrixTile<Tile>::keep_order();
   }
 
   // Found again, since the main loop has no registers to spare for them.

@@ -12,6 +12,10 @@ foreach(activations Float16 Bfloat16)
   if(builtin)
     add_matrix_kernels(longtail_kernels ${activations}
       ${LONGTAIL_HIP_MATRIX_FLAGS} ${LONGTAIL_HIP_INLINE_ALL} -DLONGTAIL_MATRIX_BUILTIN=${builtin})
+  elseif(LONGTAIL_HIP_MATRIX_INSTRUCTION)
+    add_custom_command(TARGET longtail_kernels POST_BUILD VERBATIM COMMAND ${CMAKE_COMMAND} -E echo
+      "No ${activations} kernel for the matrix cores compiles, so dot products will serve."
+      "Please report ${CMAKE_CURRENT_BINARY_DIR}/matrix_probe_${activations}.log.")
   endif()
 endforeach()
 # A torch for CUDA, which a compile check uses, declares its streams under USE_CUDA.

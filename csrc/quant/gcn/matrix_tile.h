@@ -16,8 +16,9 @@ class MatrixTile {
  public:
   LT_DEVICE explicit MatrixTile(TeamPlace<Tile> team) : team_(team) {}
 
-  // Or the compiler would save registers by putting the next stage's loads off.
-  LT_DEVICE static void keep_loads_ahead() { arch::keep_order(); }
+  // For each side of a stage's products. Or the compiler would start the next stage's
+  // loads after them, or wait for those loads before them.
+  LT_DEVICE static void keep_order() { arch::keep_order(); }
 
   // Within each of the team's runs of columns.
   LT_DEVICE int supplied_column() const { return team_.lane; }
