@@ -192,7 +192,7 @@ def answer_with_amds_layout(cache, *arguments):
 
     def run(request):
         return [
-            case.check(each, "cpu", multiprocessors=1)
+            case.check(each, request.device, multiprocessors=1)
             if "int4_matrix" in each.name
             else case.Result(each.name, failure=None)
             for each in request.kernels

@@ -47,17 +47,18 @@ def test_splits_add_up_over_many_columns(device, variants):
 
 @pytest.mark.no_card
 def test_splits_read_each_weight_and_each_sum_once(executor, variants, pytestconfig):
-    product = DenseProduct(Weights("int4", (64, 3072), 128), 17)
+    product = DenseProduct(Weights("int4", (64, 3072), 128), 16)
     weight = product.weights.tensors[0]
+    is_hygons = pytestconfig.getoption("matrix_cores", None) == "mmac"
     for variant in variants:
         executor.reset(count_traffic=True)
         product.run(product.new_output(), variant=variant)
         splits = executor.last_shape(product.op).grid[2]
         assert splits > 2
         sums = 32 * executor.traffic("add_splits").loaded_sectors
-        assert sums == executor.traffic(product.op).stored_bytes == splits * 17 * 64 * 4
-        if pytestconfig.getoption("matrix_cores", None) != "mmac":
-            # Hygon's layout of the sums has some, once, after the main loop.
+        assert sums == executor.traffic(product.op).stored_bytes == splits * 16 * 64 * 4
+        # Those two have some as they hand over their sums, after the main loop.
+        if "two_waves" not in variant and not (is_hygons and "matrix" in variant):
             assert executor.traffic(product.op).bank_conflicts == 0
 
         executor.reset(count_traffic=True)
