@@ -102,12 +102,13 @@ def test_text_and_resuming(farm, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_findings_are_shared_only_by_equal_checkpoints(farm):
+def test_findings_are_shared_only_by_equal_checkpoints(farm, tmp_path):
     """Each follows a sound twin, from which it differs in one file."""
     names = "qwen3", "lost tensor", "other size", "empty tokenizer", "end of turn"
-    run = on_cpu("check", *(farm[name] for name in names), "--jobs=1", "--json")
+    twin = shutil.copytree(farm["lost tensor"], tmp_path / "twin")
+    run = on_cpu("check", *(farm[name] for name in names), twin, "--jobs=1", "--json")
     found = [entry["status"] for entry in by_name(run).values()]
-    assert found == ["ok", "broken", "broken", "broken", "repaired"]
+    assert found == ["ok", "broken", "broken", "broken", "repaired", "broken"]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ def check_layers(engine: Engine, tensors: Header) -> Findings:
     with _noting_warnings(findings):
         try:
             findings.estimate = _start(engine, tensors, findings)
+        except RefusedError as error:
+            findings.refusal = error.refusal
         except CannotTellError as error:
             findings.unchecked.append(f"its layers, tensors and KV cache: {error}")
             if tensors and not engine.args.quantization:

@@ -105,5 +105,7 @@ def _check(engine: Engine, known: dict[str, Findings], result: _Result) -> None:
 
     key = f"{digest} {model.max_model_len}"
     if not (layers := known.get(key)):
-        layers = result.reusable[key] = check_layers(engine, checkpoint.tensors)
+        layers = check_layers(engine, checkpoint.tensors)
+        if engine.args.model not in str(layers):  # a message may name the folder
+            result.reusable[key] = layers
     findings.add(layers)
