@@ -19,6 +19,10 @@ LT_ANYWHERE constexpr mma16::Instruction matrix_instruction() {
                                                     : mma16::Instruction::kMmac;
 }
 
+// For launch bounds. Without flags of its own, Hygon's compiler is reported to count 256
+// registers for a SIMD that has 512 or more. Asked for two waves, it would spill.
+constexpr int kMatrixWavesPerSimd = LONGTAIL_MATRIX_BUILTIN == LT_BUILTIN_MFMA ? 2 : 1;
+
 namespace detail {
 
 using FourHalves = _Float16 __attribute__((ext_vector_type(4)));

@@ -5,6 +5,8 @@
 
 namespace longtail::arch {
 
+constexpr int kMatrixWavesPerSimd = 2;
+
 inline mma16::Instruction matrix_instruction() { return host::matrix_cores.compiled_for; }
 
 template <bool is_bfloat16>

@@ -12,7 +12,7 @@ constexpr TileSizes matrix_sizes(TileSizes sizes) {
   sizes.columns_per_lane = 2;
   sizes.teams_across = sizes.rows / mma16::kSize;
   sizes.teams_along = 4 * mma16::kGroups / sizes.teams_across;
-  sizes.resident_blocks = 2;
+  sizes.resident_blocks = arch::kMatrixWavesPerSimd;
   sizes.uses_matrix_cores = true;
   return sizes;
 }
