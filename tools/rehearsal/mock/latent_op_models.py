@@ -60,3 +60,40 @@ def merge_attn_states(
     result.copy_(torch.lerp(first.float(), second.float(), share))
     if result_log_sums is not None:
         result_log_sums.copy_(total)
+
+
+def fused_kimi_k3_mla_kv_concat(plain: Tensor, shared: Tensor, keys: Tensor) -> None:
+    shared = shared.reshape(len(plain), 1, -1).expand(-1, plain.size(1), -1)
+    keys.copy_(torch.cat([plain, shared], dim=-1))
+
+
+def fused_kimi_k3_mla_key_concat_kv_cache_insert(
+    query: Tensor,
+    plain: Tensor,
+    shared: Tensor,
+    latent: Tensor,
+    keys: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    block_size: int,
+    positions: None = None,  # Kimi Linear rotates nothing
+    cos_sin_cache: None = None,
+) -> None:
+    fused_kimi_k3_mla_kv_concat(plain, shared, keys)
+    concat_and_cache_mla(latent, shared, kv_cache, slots, "auto", torch.ones(()))
+
+
+def fused_kimi_k3_mla_decode_q_concat_kv_cache_insert(
+    latent_query: Tensor,
+    shared_query: Tensor,
+    latent: Tensor,
+    shared: Tensor,
+    query: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    block_size: int,
+    positions: None = None,
+    cos_sin_cache: None = None,
+) -> None:
+    query.copy_(torch.cat([latent_query, shared_query], dim=-1))
+    concat_and_cache_mla(latent, shared, kv_cache, slots, "auto", torch.ones(()))

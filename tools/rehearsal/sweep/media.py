@@ -45,7 +45,11 @@ class Media:
             return numpy.sin(2 * numpy.pi * pitches * times).astype("float32")
         noise = random.integers(256, size=(6, 8, 3), dtype="uint8")
         image = Image.fromarray(noise).resize((128, 96))
-        return numpy.stack(2 * [image]) if self.modality == "video" else image
+        return (
+            numpy.stack(2 * [numpy.asarray(image)])
+            if self.modality == "video"
+            else image
+        )
 
 
 def _entry(model_type: str) -> dict[str, Any]:

@@ -29,7 +29,6 @@ _NEEDS = {
 _NEEDS_WITHOUT_BFLOAT16 = {"inkling": "bfloat16", "inkling2": "bfloat16"}
 _NEEDS_ON_NVIDIA = {
     "ergo": "bfloat16",
-    "kimi_k3": "the CuTe DSL",
     "minimax_m3": "the CuTe DSL",
     "muse_spark": "FlashInfer",
     "qwen4_exp": "bfloat16",

@@ -36,6 +36,8 @@ class VoltaPlatform(CudaPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         cls._use_nccl_without_nvlink(vllm_config.parallel_config)
         _use_nccl_between_stages(vllm_config.parallel_config)
+        # Kimi's code would import the CuTe DSL before it asks what the card is.
+        os.environ.setdefault("VLLM_KIMI_K3_GEMM_AR", "0")
         limits.check(vllm_config, _LIMITS, cls.get_device_name)
         super().check_and_update_config(vllm_config)
 
