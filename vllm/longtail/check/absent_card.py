@@ -122,7 +122,8 @@ def _assume_extensions() -> None:
 
 
 def _do_without_our_kernels() -> None:
-    """Layers ask the library only which of its kernels have failed on the card."""
+    """Layers ask the library for its tilings, and which have failed on the card."""
+    mock.patch("vllm.longtail.kernels.variants.matmul_variants", _constant({})).start()
     for name in ("load", "matmul.failure", "gated_delta.failure"):
         mock.patch(f"vllm.longtail.kernels.{name}", _nothing).start()
 
