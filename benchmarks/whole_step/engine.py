@@ -15,7 +15,7 @@ from tools.rehearsal.mock.memory import tensors_in
 from vllm import LLM, SamplingParams
 
 # As docs/performance.md recommends for an agent.
-_PREFIX_MATCH_UNIT = 16
+_PREFIX_MATCH_UNIT = 64
 _MAX_MODEL_LEN = 131072
 _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 _AWQ = {

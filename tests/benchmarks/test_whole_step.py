@@ -135,6 +135,6 @@ def test_a_round_of_drafts_is_recorded_from_its_graphs(v100):
 @pytest.mark.exhaustive
 def test_a_short_turn_computes_little_of_its_prefix(v100):
     step = record(v100, SMALL_MIXTURE, 1, Load("turn", 16, 1024))
-    assert step.recording.computed_tokens == 32
+    assert step.recording.computed_tokens == 64
     assert times(step, "expert_matmul") == 2 * 4
     assert times(step, "gated_delta_scan") == 3

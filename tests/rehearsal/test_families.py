@@ -60,7 +60,7 @@ def test_family(record_of, family, scenario):
 @pytest.mark.exhaustive
 def test_the_flags_that_the_docs_give_an_agent(record_of):
     arguments = plan.UNCOMPILED | {
-        "prefix_match_unit": 16,
+        "prefix_match_unit": 64,
         "enable_mamba_shared_prefix_checkpoint": True,
         "speculative_config": {"method": "mtp", "num_speculative_tokens": 4},
         "max_num_batched_tokens": 128,
