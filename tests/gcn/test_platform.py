@@ -112,7 +112,8 @@ def start_worker_on(architecture):
     from vllm.platforms import current_platform
 
     card = torch.cuda.get_device_properties(0)
-    with mock.patch.object(card, "gcnArchName", architecture):
+    card.gcnArchName = architecture
+    with mock.patch.object(torch.cuda, "get_device_properties", return_value=card):
         current_platform.check_if_supports_dtype(torch.float16)
 
 
