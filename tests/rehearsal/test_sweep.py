@@ -17,7 +17,7 @@ ONE_OF_EACH_KIND = {
     "ApertusForCausalLM": "a mended layer",
     "LagunaForCausalLM": "a mended loader",
     "FlintForCausalLM": "transformers' code in place of upstream's",
-    "ZayaForCausalLM": "a refusal by name",
+    "InklingForCausalLM": "a refusal by name",
     "DeepseekV32ForCausalLM": "a refusal by its config",
 }
 
@@ -59,3 +59,9 @@ def test_none_fails_and_the_popular_ones_are_right(card):
 def test_the_page_is_as_the_command_writes_it():
     text = page.PATH.read_text()
     assert page.with_outcomes(text, "v100", ROWS) == text
+
+
+@pytest.mark.exhaustive
+def test_ergo_is_right_on_two_cards(v100):
+    record = outcomes.rehearse(v100, "ErgoForCausalLM", {"tensor_parallel_size": 2})
+    assert record.problems == []

@@ -28,6 +28,29 @@ def test_attention_runs_before_the_first_request_in_eager_mode_too(v100):
     assert outcomes.judge(record) == Outcome(Status.FAILS, "at start-up")
 
 
+@pytest.mark.exhaustive
+def test_hybrid_layers_are_refused_on_transformers_code(v100):
+    record = outcomes.rehearse(v100, "ZayaForCausalLM", {"model_impl": "transformers"})
+    assert "Remove --model-impl transformers" in record.error
+    assert "Loading safetensors" not in record.log
+
+
+def start_ernie_as_transformers_saves_it(folder):
+    from transformers import Ernie4_5_VLMoeConfig
+
+    from vllm.config import ModelConfig
+
+    architectures = ["Ernie4_5_VLMoeForConditionalGeneration"]
+    Ernie4_5_VLMoeConfig(architectures=architectures).save_pretrained(folder)
+    ModelConfig(str(folder))
+
+
+@pytest.mark.exhaustive
+def test_ernie_vl_is_refused_in_the_layout_of_transformers(v100, tmp_path):
+    record = v100.run(start_ernie_as_transformers_saves_it, tmp_path)
+    assert "only in the publisher's" in record.error
+
+
 def import_those_that_are_not_refused():
     from vllm import ModelRegistry
     from vllm.longtail.models.support import unmet_need

@@ -11,9 +11,11 @@ import transformers
 
 from tools.rehearsal.mock.compiler import unmocked
 from tools.rehearsal.reference import require
+from tools.rehearsal.sweep.media import SAMPLING_RATE
 
 _PROCESSOR_ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_TYPES_ONLY_ON_REQUEST = ("cosmos3_edge",)
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,14 @@ class Reference:
         if answer.media is None:
             return {"input_ids": tokens}
         modality, data = answer.media
-        media = {_PROCESSOR_ARGUMENTS[modality]: [data], "return_tensors": "pt"}
         if self._model.config.is_encoder_decoder:
-            return {**self._processor(**media), "decoder_input_ids": tokens}
+            extract = self._processor.feature_extractor
+            sound = extract([data], sampling_rate=SAMPLING_RATE, return_tensors="pt")
+            return {**sound, "decoder_input_ids": tokens}
+        media: dict[str, Any] = {"return_tensors": "pt"}
+        media[_PROCESSOR_ARGUMENTS[modality]] = [data]
+        if self._model.config.model_type in _TYPES_ONLY_ON_REQUEST:
+            media["return_mm_token_type_ids"] = True
         inputs = dict(self._processor(text=[answer.text], **media))
         prompt = inputs["input_ids"][0].tolist()
         require(prompt == answer.prompt, f"the prompt is {answer.prompt}, not {prompt}")

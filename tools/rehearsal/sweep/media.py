@@ -1,5 +1,6 @@
 """The processor of a multimodal architecture, and a prompt with an image or a sound."""
 
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -13,9 +14,13 @@ from PIL import Image
 
 from tools.rehearsal.tokenizer import make_tokenizer
 
-_SAMPLING_RATE = 16000
+SAMPLING_RATE = 16000
 _ENTRIES = tomllib.loads(Path(__file__).with_name("media.toml").read_text())
 _MARKER = re.compile(r"<[^<>]+>")
+_TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else 'MARKER' }}{% endfor %}{% endfor %}"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Media:
     modality: str = "image"
     tokens: Mapping[str, str] = field(default_factory=dict)
     other_tokens: str = ""
+    has_template: bool = False
+    hiss: float = 0.0
+    other_tokenizer: str = ""
+    published: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model_type: str) -> Self | None:
@@ -35,14 +44,25 @@ class Media:
     def make_processor(self) -> Any:
         tokens = [*self.tokens.values(), *self.other_tokens.split()]
         markers = [*_MARKER.findall(self.marker), *tokens]
-        return _make(self.processor, tokenizer=make_tokenizer(markers, **self.tokens))
+        tokenizer = make_tokenizer(markers, **self.tokens)
+        template = _TEMPLATE.replace("MARKER", self.marker)
+        others = {"chat_template": template} if self.has_template else {}
+        if self.other_tokenizer:
+            others[self.other_tokenizer] = make_tokenizer()
+        return _make(self.processor, tokenizer=tokenizer, **others)
+
+    def add_published(self, folder: Path) -> None:
+        if self.published:
+            path = folder / "processor_config.json"
+            path.write_text(json.dumps(json.loads(path.read_text()) | self.published))
 
     def sample(self, seed: int) -> Any:
         random = numpy.random.default_rng(seed)
         if self.modality == "audio":
-            times = numpy.arange(_SAMPLING_RATE) / _SAMPLING_RATE
-            pitches = random.uniform(100, 4000, 10).repeat(_SAMPLING_RATE // 10)
-            return numpy.sin(2 * numpy.pi * pitches * times).astype("float32")
+            times = numpy.arange(SAMPLING_RATE) / SAMPLING_RATE
+            pitches = random.uniform(100, 4000, 10).repeat(SAMPLING_RATE // 10)
+            hiss = random.normal(0, self.hiss, SAMPLING_RATE)
+            return (numpy.sin(2 * numpy.pi * pitches * times) + hiss).astype("float32")
         noise = random.integers(256, size=(6, 8, 3), dtype="uint8")
         image = Image.fromarray(noise).resize((128, 96))
         return (

@@ -82,6 +82,8 @@ def _save(
     }
     save_model(architecture, folder, small_config(architecture, ids, **changes))
     processor.save_pretrained(folder)
+    if media:
+        media.add_published(folder)
     return processor
 
 

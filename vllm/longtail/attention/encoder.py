@@ -13,6 +13,8 @@ from vllm.v1.attention.ops.vit_attn_wrappers import vit_torch_sdpa_wrapper
 # The op takes the longest sequence only as a hint of which kernels to launch. A
 # constant launches them all, and needs neither a device sync nor a recompile.
 _ANY_LENGTH = 2**30
+# Their encoders reject a backend that is not on a list of upstream's.
+_ONLY_UPSTREAMS = ("CohereAsrV2ForConditionalGeneration",)
 
 
 def our_backend(
@@ -24,6 +26,9 @@ def our_backend(
         return None
     backend = choice.get_class()
     config = get_current_vllm_config_or_none()
+    model = config and config.model_config
+    if not requested and getattr(model, "architecture", None) in _ONLY_UPSTREAMS:
+        return None
     cache_dtype = config.cache_config.cache_dtype if config else None
     if not (backend.supports_dtype(dtype) and backend.supports_head_size(head_size)):
         reason = "it needs --dtype float16 and a head size that is a multiple of 8"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 from vllm.longtail.common import flash_attention
 from vllm.longtail.hardware.table import installed_target
+from vllm.longtail.models.fields import add_publishers_fields
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -28,11 +29,9 @@ _NEEDS = {
 }
 _NEEDS_WITHOUT_BFLOAT16 = {"inkling": "bfloat16", "inkling2": "bfloat16"}
 _NEEDS_ON_NVIDIA = {
-    "ergo": "bfloat16",
     "minimax_m3": "the CuTe DSL",
     "muse_spark": "FlashInfer",
     "qwen4_exp": "bfloat16",
-    "zaya": "256 KB of shared memory",
 }
 
 
@@ -40,6 +39,7 @@ def choose_code(model: "ModelConfig") -> None:
     """Raises if the card cannot run upstream's code, and no other is known to serve."""
     if model.model_impl not in ("auto", "vllm") or not model.architectures:
         return
+    add_publishers_fields(model.hf_config)
     architecture, is_older = model.architectures[0], not flash_attention.IS_SUPPORTED
     faults = _WRONG_ANYWHERE | (_REPLACED_ON_OLDER_CARDS if is_older else {})
     if architecture in faults and model.model_impl == "auto":

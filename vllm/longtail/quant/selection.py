@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 from vllm.longtail.common.device import current_chip
+from vllm.longtail.common.models import needs_tritons_experts
 from vllm.longtail.kernels import FAMILIES, choices, matmul
 from vllm.longtail.quant import backends
 from vllm.longtail.quant.backends import refusal
@@ -113,6 +114,8 @@ def unquantized_experts(moe: Any) -> type | None:
     may_take_triton = not (is_asked_for or triton_failure)
     if may_take_triton and chip and chip.triton_uses_matrix_cores:
         return None  # only Triton's kernel reaches them
+    if may_take_triton and needs_tritons_experts():
+        return None
     from vllm.longtail.quant.experts import GroupedExperts
 
     if (reason := GroupedExperts.unsupported_reason(moe)) is None:

@@ -14,7 +14,7 @@ from vllm.longtail.checkpoint.report import CheckpointError, Kind, Report
 from vllm.longtail.common.printable import printable
 
 from .loaders import load_from
-from .processors import load_processor
+from .processors import load_processor, with_publishers_size
 
 logger = init_logger(__name__)
 _logged: set[Path] = set()
@@ -66,7 +66,7 @@ def with_repaired_tokenizer(get_processor: Callable[..., Any]) -> Callable[..., 
         # The engine loads its own tokenizer first, and that says what is repaired.
         if options.get("tokenizer") is None and path not in _logged:
             _log(folder)
-        return processor
+        return with_publishers_size(processor)
 
     return get_repaired
 

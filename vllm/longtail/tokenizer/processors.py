@@ -50,7 +50,8 @@ def load_processor(
             raise folder.error(
                 PREPROCESSOR_CONFIG,
                 f"is missing, and so is {PROCESSOR_CONFIG}. Copy them from the base "
-                "model, or serve text alone with --language-model-only.",
+                "model. A model that runs on transformers' code always needs them, and "
+                "another can serve text without them under --language-model-only.",
             ) from error
         processor, failure = None, error
     else:
@@ -84,4 +85,12 @@ def load_processor(
             folder.report.warn(
                 difference.file, f"in the processor, {difference.detail}"
             )
+    return processor
+
+
+def with_publishers_size(processor: Any) -> Any:
+    """Upstream rejects every image for Molmo 2 unless this size is a mapping."""
+    if type(processor).__module__.startswith("transformers.models.molmo2."):
+        images = getattr(processor, "image_processor", processor)
+        images.size = dict(images.size)
     return processor
