@@ -107,6 +107,14 @@ def test_scales_that_the_config_does_not_mention_are_not_dropped(loader, experts
     says(loader(refusal, experts), name, "quantization_config")
 
 
+@IMPLEMENTATIONS
+def test_a_matrix_larger_than_the_config_says_is_not_cut(loader, dense, model_impl):
+    width = json.loads((dense / "config.json").read_text())["intermediate_size"]
+    edit_config(dense, intermediate_size=width // 2)
+    message = loader(refusal, dense, model_impl=model_impl)
+    says(message, "only a part", f"{LAYER}.mlp.down_proj.weight", "intermediate_size")
+
+
 def test_a_tensor_with_no_place_is_named(loader, dense):
     edit_config(dense, num_hidden_layers=1, layer_types=["full_attention"])
     says(loader(refusal, dense), f"(1):\n    {LAYER}.", "config.json describes another")

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from vllm.longtail.guard.weights.watcher import Write, is_plain
-from vllm.model_executor.layers.linear import StackedColumnParallelLinear
+from vllm.model_executor.layers.linear import LinearBase, StackedColumnParallelLinear
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 # Quantization methods make room for these, whether or not a checkpoint has them.
 _OPTIONAL = re.compile(r"(w13_|w2_)?(input_\w+|weight_shape|\w*g_idx\w*)")
 _EXPERT_MATRIX = re.compile(r"w(13|2)_(q?weight|weight_packed)")
+_MATRIX = re.compile(r"q?weight|weight_packed")
 _EXPERT_BIASES = ("w13_bias", "w2_bias")
 _PROBED_BYTES = 8
 
@@ -43,6 +44,13 @@ class Slot:
         if getattr(method, "uses_meta_device", False):  # it computes its own scales
             return tensor.is_meta or self.name.endswith("bias")
         return True
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is the weight of a linear layer or of experts."""
+        if isinstance(self.module, LinearBase):
+            return bool(_MATRIX.fullmatch(self.name))
+        return bool(_EXPERT_MATRIX.fullmatch(self.name))
 
     def _is_optional_for(self, method: object) -> bool:
         if self.name in _EXPERT_BIASES and _holds_experts(self.module):

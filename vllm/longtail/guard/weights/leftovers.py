@@ -15,7 +15,7 @@ import torch
 
 from vllm.longtail.checkpoint.findings import Finding
 from vllm.longtail.checkpoint.heads import ROUNDING
-from vllm.longtail.guard.weights.watcher import Sources
+from vllm.longtail.guard.weights.watcher import Source, Sources
 
 # Within a running block, these change no answer.
 _NEEDLESS = re.compile(
@@ -41,6 +41,11 @@ _DROPPED = Finding(
     "config.json describes another model than these weights. Look at its "
     "architectures, its bias settings (attention_bias, mlp_bias) and its "
     "quantization_config. If it is right, vLLM's code for this model is at fault.",
+)
+_CUT = Finding(
+    "Checkpoint matrices of which only a part was loaded",
+    "They are larger than config.json says. Look at its sizes, such as "
+    "intermediate_size, head_dim and the numbers of heads.",
 )
 _REORDERED = Finding(
     "Activation orders that nothing consumed",
@@ -70,9 +75,13 @@ class Leftovers:
     # The model's own list of checkpoint tensors to ignore, as patterns.
     ignored: Iterable[str] = ()
     reports_findings: bool = True
+    # Upstream's loaders take a rank's part of these without a look at the rest.
+    matrices: frozenset[str] = frozenset()
+    ranks: int = 1  # the most that may share one
     sources: Sources = field(default_factory=Sources)
     _running: set[str] = field(default_factory=set)  # modules, as name prefixes
     _unread: set[str] = field(default_factory=set)
+    _cut: set[str] = field(default_factory=set)
     _harmless: set[str] = field(default_factory=set)
     _reordering: set[str] = field(default_factory=set)
     _samples: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -101,6 +110,7 @@ class Leftovers:
         found = {
             _DROPPED_HEAD: list(self._dropped_heads()),
             _DROPPED: [name for name in running if not self._is_needless(name)],
+            _CUT: self._cut,
             _REORDERED: self._reordering.intersection(running),
         }
         return [finding.about(names) for finding, names in found.items() if names]
@@ -108,12 +118,22 @@ class Leftovers:
     def _close_sources(self) -> None:
         for source in self.sources:
             for name in source.names:
-                if source.copied:
+                if source.copied_to:
                     self._running.update(_prefixes(name))
                 if source.set_aside:
                     self._harmless.add(name)
                 (self._unread.discard if source.is_consumed else self._unread.add)(name)
+            last = source.names[-1]
+            (self._cut.add if self._is_cut(source) else self._cut.discard)(last)
         self.sources = Sources()
+
+    def _is_cut(self, source: Source) -> bool:
+        """Only for the first rank, whose part is the largest if the parts differ."""
+        return (
+            source.copied_to in self.matrices
+            and source.handed_over() is None
+            and 0 < source.bytes_read * self.ranks < source.size
+        )
 
     def _is_in_running_part(self, name: str) -> bool:
         module = name[: name.rfind(".") + 1]

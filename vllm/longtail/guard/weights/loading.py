@@ -18,6 +18,7 @@ from vllm.longtail.checkpoint.loader_hooks import (
 from vllm.longtail.checkpoint.log import log_repairs
 from vllm.longtail.checkpoint.weight_files import MISSING, WeightFiles
 from vllm.longtail.common.switches import flag_to_turn_off, is_on
+from vllm.longtail.guard.weights.filling import slots_of
 from vllm.longtail.guard.weights.ledger import Ledger
 from vllm.longtail.guard.weights.leftovers import Leftovers, SharedHead
 from vllm.longtail.guard.weights.updates import Updates
@@ -115,7 +116,7 @@ def _accounted_for(
     ):
         yield
         return
-    ledger = Ledger(model, _leftovers(model, model_config))
+    ledger = Ledger(model, _leftovers(model, vllm_config, model_config))
     ledger.watch()
     try:
         yield
@@ -156,7 +157,9 @@ def _is_draft(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
     )
 
 
-def _leftovers(model: Any, model_config: ModelConfig) -> Leftovers:
+def _leftovers(
+    model: Any, vllm_config: VllmConfig, model_config: ModelConfig
+) -> Leftovers:
     ignored = {
         pattern
         for module in model.modules()
@@ -165,7 +168,16 @@ def _leftovers(model: Any, model_config: ModelConfig) -> Leftovers:
     }
     # Some tensors are for the first rank alone, and every rank is shown all of them.
     is_first_rank = get_tensor_model_parallel_rank() == 0
-    return Leftovers(_shared_head(model, model_config), ignored, is_first_rank)
+    parallel = vllm_config.parallel_config
+    # Experts may be dealt out over the replicas too, and unevenly.
+    slots = {} if parallel.data_parallel_rank else slots_of(model)
+    return Leftovers(
+        _shared_head(model, model_config),
+        ignored,
+        is_first_rank,
+        matrices=frozenset(name for name, slot in slots.items() if slot.is_matrix),
+        ranks=parallel.world_size_across_dp // parallel.pipeline_parallel_size,
+    )
 
 
 def _shared_head(model: torch.nn.Module, model_config: ModelConfig) -> SharedHead:

@@ -30,7 +30,10 @@ class Source:
     names: list[str] = field(default_factory=list)
     handed_over: Callable[[], torch.Tensor | None] = lambda: None
     read: bool = False
-    copied: bool = False  # straight into a parameter
+    copied_to: str | None = None  # the parameter that took it straight
+    # Of the tensor that was last handed over here.
+    size: int = 0
+    bytes_read: int = 0
     set_aside: bool = False  # by a rule in the model's WeightsMapper
 
     @property
@@ -55,6 +58,7 @@ class Sources:
         sources = self._by_storage.setdefault(storage.cdata, {})
         source = sources.pop(start, None) or Source(end, storage)
         source.end, source.handed_over = end, weakref.ref(tensor)
+        source.size, source.bytes_read = tensor.nbytes, 0
         source.names.append(name)
         sources[start] = source
 
@@ -130,6 +134,7 @@ class Watcher(TorchDispatchMode):
         for tensor in _tensors(args):
             if source := self._sources.find(tensor):
                 source.read = True
+                source.bytes_read += tensor.nbytes
         if operation is torch.ops.aten.copy_.default:
             self._note_copy(*args[:2])
         elif operation._schema.is_mutable:
@@ -152,7 +157,7 @@ class Watcher(TorchDispatchMode):
         if (name := self._note_write(target)) is None or not is_plain(values):
             return
         if source := self._sources.find(values):
-            source.copied, name = True, source.names[-1]
+            source.copied_to, name = name, source.names[-1]
         if target.dtype == torch.float16 and self.peaks.get(name) is None:
             self.peaks[name] = overflowing_peak(target, values)
 
