@@ -15,6 +15,7 @@ from tests.vision.checkpoints import save_qwen2_vl
 from vllm.longtail.verify import prompts, run
 from vllm.longtail.verify.logs import root_cause
 from vllm.longtail.verify.reference import Reference
+from vllm.longtail.verify.share import Share
 from vllm.longtail.verify.transcript import Answer, Checkpoint, Encoded, Transcript
 from vllm.longtail.verify.verdict import Stage, Status, exit_status
 
@@ -150,7 +151,7 @@ def test_a_reference_that_cannot_allocate(healthy, monkeypatch):
 def test_a_side_that_is_killed(healthy, monkeypatch, side, status):
     monkeypatch.setattr(run, "_run_engine", lambda *_: healthy)
     monkeypatch.setattr(run, side, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    verdict = run.verify("model", run.Options((), (), 120))
+    [(_, verdict)] = run.verify(["model"], run.Options((), (), 120), [Share()])
     Path(verdict.log).unlink()
     assert (verdict.status, "out of memory" in verdict.reason) == (status, True)
 
