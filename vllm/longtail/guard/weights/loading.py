@@ -176,7 +176,9 @@ def _leftovers(
         ignored,
         is_first_rank,
         matrices=frozenset(name for name, slot in slots.items() if slot.is_matrix),
-        ranks=parallel.world_size_across_dp // parallel.pipeline_parallel_size,
+        ranks=parallel.tensor_parallel_size
+        * parallel.prefill_context_parallel_size
+        * parallel.data_parallel_size,
     )
 
 
