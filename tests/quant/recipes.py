@@ -313,6 +313,7 @@ class SlimQuant:
         return SlimQuant(4 if ".experts." in name else 8)
 
     def quantize(self, weight):
+        weight = weight.float()
         scales = weight.abs().amax(1, keepdim=True) / (2 ** (self.bits - 1) - 1)
         codes = (weight / scales).round()
         stored = {"weight": codes.char(), "weight_scale": scales}
